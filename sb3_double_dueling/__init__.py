@@ -1,0 +1,1 @@
+"""Double and Dueling DQN for Stable-Baselines3."""

@@ -1,0 +1,1 @@
+"""Callbacks: diagnostics and checkpoints."""
