@@ -1,18 +1,12 @@
 """SB3's Atari preprocessing, made right for every id and every game."""
 
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
 import gymnasium as gym
 from ale_py.env import AtariEnv
 from stable_baselines3.common import atari_wrappers as sb3
-
-
-def has_noop(action_meanings: list[str]) -> bool:
-    """Whether action 0 does nothing. Backgammon and Video Checkers have no such action."""
-    return action_meanings[0] == "NOOP"
-
-
-def starts_with_fire(action_meanings: list[str]) -> bool:
-    """Whether each life starts with actions 1 and 2, as in SB3's ``FireResetEnv``."""
-    return len(action_meanings) >= 3 and action_meanings[1] == "FIRE"
 
 
 class AtariWrapper(sb3.AtariWrapper):
@@ -20,7 +14,8 @@ class AtariWrapper(sb3.AtariWrapper):
     SB3's ``AtariWrapper``, with exactly ``frame_skip`` frames a step for every id.
 
     The env's own frame skip (4 for ``ALE/Pong-v5``, 2 to 4 for ``Pong-v4``), which SB3 would
-    multiply by ``frame_skip``, is turned off. Games with no NOOP action get no no-op start.
+    multiply by ``frame_skip``, is turned off. Backgammon and Video Checkers, which have no
+    NOOP action and which SB3 refuses, start without no-ops and without FIRE.
 
     :param env: An Atari env
     :param noop_max: Most no-op frames at the start of a game
@@ -44,22 +39,42 @@ class AtariWrapper(sb3.AtariWrapper):
         game = env.unwrapped
         if not isinstance(game, AtariEnv):
             raise ValueError(f"AtariWrapper needs an Atari env, not {game}")
+        for name, value, least in (
+            ("noop_max", noop_max, 0),
+            ("frame_skip", frame_skip, 1),
+            ("screen_size", screen_size, 1),
+        ):
+            if not isinstance(value, Integral) or value < least:
+                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        if not 0 <= action_repeat_probability <= 1:
+            raise ValueError(
+                f"action_repeat_probability must be from 0 to 1, not {action_repeat_probability}"
+            )
         # The zoo does not pass `env_kwargs` to every env it builds, so the skip is turned off here.
         # Copies of the env are rebuilt from its constructor's arguments.
         game._frameskip = game._ezpickle_kwargs["frameskip"] = 1
 
         meanings = game.get_action_meanings()
         if action_repeat_probability > 0:
+            if meanings[0] != "NOOP":
+                raise ValueError(
+                    "action_repeat_probability needs a NOOP action, which this game lacks; "
+                    "set the env's repeat_action_probability instead"
+                )
             env = sb3.StickyActionEnv(env, action_repeat_probability)
-        if noop_max > 0 and has_noop(meanings):
+        if noop_max > 0 and meanings[0] == "NOOP":
             env = sb3.NoopResetEnv(env, noop_max)
         if frame_skip > 1:
             env = sb3.MaxAndSkipEnv(env, frame_skip)
         if terminal_on_life_loss:
             env = sb3.EpisodicLifeEnv(env)
-        if starts_with_fire(meanings):
+        if meanings[1] == "FIRE":
             env = sb3.FireResetEnv(env)
         env = sb3.WarpFrame(env, screen_size, screen_size)
         if clip_reward:
             env = sb3.ClipRewardEnv(env)
         gym.Wrapper.__init__(self, env)
+
+    def _inspect(self, reader: Callable[[gym.Env], Any]) -> Any:
+        """Lets ``env_method`` run ``reader`` on this env inside a ``SubprocVecEnv`` worker."""
+        return reader(self)

@@ -1,0 +1,129 @@
+"""One game on ale-py's native emulator, as a Gymnasium env that can work in the background."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium.utils import EzPickle
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
+
+LARGEST_INT = 2**31 - 1  # the native code takes C ints
+INFO_KEYS = ("lives", "episode_frame_number", "frame_number")
+
+
+@dataclass(frozen=True)
+class GameSettings:
+    """What the emulator does in place of ``AtariEnv`` and of the wrappers that work on single frames."""
+
+    game: str
+    action_meanings: tuple[str, ...]
+    full_action_space: bool
+    repeat_action_probability: float
+    max_frames: int | None
+    noop_max: int
+    frame_skip: int
+    height: int
+    width: int
+
+
+class NativeGame(gym.Env, EzPickle):
+    """
+    Whole games with unclipped rewards, after no-op starts, frame skip, max-pooling and shrinking.
+
+    Each game has an ``AtariVectorEnv`` of its own, and so a thread of its own. A shared one can only
+    step all games together, whereas a lost life needs extra steps (FIRE) in that game alone.
+    """
+
+    def __init__(self, settings: GameSettings) -> None:
+        EzPickle.__init__(self, settings)
+        self.settings = settings
+        self.action_space = gym.spaces.Discrete(len(settings.action_meanings))
+        self.observation_space = gym.spaces.Box(0, 255, (settings.height, settings.width, 1), np.uint8)
+        self.ale = SimpleNamespace(lives=lambda: self._info["lives"])  # what EpisodicLifeEnv asks for
+        self._emulator = AtariVectorEnv(
+            settings.game,
+            num_envs=1,
+            full_action_space=settings.full_action_space,
+            repeat_action_probability=settings.repeat_action_probability,
+            noop_max=settings.noop_max + 1,  # exclusive
+            frameskip=settings.frame_skip,
+            maxpool=settings.frame_skip > 1,
+            img_height=settings.height,
+            img_width=settings.width,
+            # Its own versions of these lose the score, the last frame or the rest of the game.
+            stack_num=1,
+            max_num_frames_per_episode=LARGEST_INT - 1,
+            episodic_life=False,
+            reward_clipping=False,
+            use_fire_reset=False,
+        ).ale
+        self._messages = {
+            action: (np.array([action], np.int32), np.ones(1, np.float32))
+            for action in range(len(settings.action_meanings))
+        }
+        self._info: dict[str, Any] = {}
+        self._busy = False
+
+    def get_action_meanings(self) -> list[str]:
+        return list(self.settings.action_meanings)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> AtariResetReturn:
+        super().reset(seed=seed)
+        self.cancel_step()
+        # The word that AtariEnv gives its emulator, less the top bit; -1 keeps the random stream.
+        native_seed = -1 if seed is None else np.random.SeedSequence(seed).generate_state(2)[1] & LARGEST_INT
+        return self._observe(*self._emulator.reset([0], [int(native_seed)]))
+
+    def start_step(self, action: int) -> None:
+        """Start playing ``action`` in the background. The next ``step`` collects the result."""
+        if not self._info:
+            raise gym.error.ResetNeeded("Call reset() before step()")
+        if action not in self._messages:  # the emulator's thread would never answer
+            raise ValueError(f"Action {action} is not in {self.action_space}")
+        self.cancel_step()
+        self._emulator.send(*self._messages[action])
+        self._busy = True
+
+    def cancel_step(self) -> None:
+        """Drop the result of a step that was started and never collected."""
+        if self._busy:
+            self._busy = False
+            self._emulator.recv()
+
+    def step(self, action: int) -> AtariStepReturn:
+        if not self._busy:
+            self.start_step(action)
+        self._busy = False
+        screens, rewards, game_over, _, infos = self._emulator.recv()
+        frame, info = self._observe(screens, infos)
+        truncated = info["episode_frame_number"] >= (self.settings.max_frames or LARGEST_INT)
+        return frame, float(rewards[0]), bool(game_over[0]), truncated, info
+
+    def _observe(self, screens: np.ndarray, infos: dict[str, np.ndarray]) -> AtariResetReturn:
+        self._info = {key: infos[key].item() for key in INFO_KEYS}
+        return screens[0, 0, :, :, None], dict(self._info)
+
+    def close(self) -> None:
+        if hasattr(self, "_emulator"):
+            self.cancel_step()
+            del self._emulator  # ends its thread
+
+
+class FrameMonitor(Monitor):
+    """A ``Monitor`` around a ``NativeGame``. Lengths count frames, as they do under ``AtariWrapper``."""
+
+    def step(self, action: int) -> AtariStepReturn:
+        writer, self.results_writer = self.results_writer, None  # the row waits for its length
+        try:
+            frame, reward, terminated, truncated, info = super().step(action)
+        finally:
+            self.results_writer = writer
+        if terminated or truncated:
+            info["episode"]["l"] = self.episode_lengths[-1] = info["episode_frame_number"]
+            if writer is not None:
+                writer.write_row(info["episode"])
+        return frame, reward, terminated, truncated, info
