@@ -1,0 +1,57 @@
+# Plain one-step DQN settings (`--conf-file plain`): no n-step returns, LayerNorm or prioritized replay,
+# which can hide what the Double target and the dueling network do. The four variants share them.
+
+default: &default
+  callback: sb3_double_dueling.TargetQCallback
+  env_wrapper: sb3_double_dueling.zoo.observations.flatten_if_needed
+  n_timesteps: 200_000
+  policy_kwargs: "dict(net_arch=[128, 128])"
+  learning_rate: 5.0e-4
+  gamma: 0.99
+  batch_size: 64
+  buffer_size: 100_000
+  learning_starts: 1000
+  train_freq: 16
+  gradient_steps: 8
+  target_update_interval: 250
+  exploration_fraction: 0.15
+  exploration_final_eps: 0.05
+
+LunarLander-v3:
+  <<: *default
+  batch_size: 128
+
+CartPole-v1:
+  <<: *default
+  n_timesteps: 100_000
+
+Acrobot-v1:
+  <<: *default
+  n_timesteps: 100_000
+
+MountainCar-v0:
+  <<: *default
+  n_timesteps: 120_000
+  learning_rate: 4.0e-3
+  gamma: 0.98
+  batch_size: 128
+  buffer_size: 10_000
+  target_update_interval: 600
+  exploration_fraction: 0.2
+
+atari:
+  callback: sb3_double_dueling.TargetQCallback
+  env_wrapper: sb3_double_dueling.atari.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+  n_timesteps: 10_000_000
+  learning_rate: 1.0e-4
+  gamma: 0.99
+  batch_size: 32
+  buffer_size: 1_000_000
+  learning_starts: 20_000
+  train_freq: 4
+  gradient_steps: 1
+  target_update_interval: 8000
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.01

@@ -1,0 +1,141 @@
+"""Checking a block of settings before the zoo uses it. The algorithms check their own arguments' ranges."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import yaml
+from rl_zoo3 import exp_manager
+from rl_zoo3.utils import get_class_by_name
+from stable_baselines3 import DQN
+
+from sb3_double_dueling.zoo.hyperparams import SettingsLoader
+
+_SET_BY_THE_ZOO = {"env": "--env", "seed": "--seed", "device": "--device", "verbose": "--verbose"} | {
+    "tensorboard_log": "--tensorboard-log"
+}
+
+
+def _count(value: Any) -> int:
+    if type(value) not in (int, float) or not (value >= 1 and value % 1 == 0):
+        raise ValueError("it must be a whole number, 1 or more")
+    return int(value)
+
+
+def _learning_rate(value: Any) -> Any:
+    is_number = type(value) in (int, float) and value >= 0
+    if not (is_number or re.fullmatch(r"lin(ear)?_(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", str(value))):
+        raise ValueError("it must be a number, 0 or more, or a linear schedule such as lin_1e-3")
+    return value
+
+
+def _expression(value: Any, kinds: tuple[type, ...] = (dict,)) -> Any:
+    """A value that may be Python code in a string. The zoo evaluates it, and saves it as written."""
+    result = eval(value, dict(vars(exp_manager))) if isinstance(value, str) else value
+    if not isinstance(result, (*kinds, type(None))):
+        raise ValueError(f"it must be a {kinds[0].__name__}")
+    return value
+
+
+def _policy_kwargs(value: Any) -> Any:
+    for key, item in value.items() if isinstance(value, dict) else ():
+        if isinstance(item, str) and key.endswith(("_fn", "_class")):
+            raise ValueError(f'{key} needs a class, so write Python: "dict({key}={item})"')
+    return _expression(value)
+
+
+def _env_kwargs(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("it must hold indented 'key: value' lines")
+    return value
+
+
+def _classes(value: Any) -> Any:
+    """One dotted name or a list of them, each with or without arguments."""
+    for entry in value if isinstance(value, list) else [value]:
+        if isinstance(entry, dict) and (len(entry) != 1 or not isinstance(*entry.values(), dict)):
+            raise ValueError("the arguments must be indented under the name of their class")
+        name = next(iter(entry)) if isinstance(entry, dict) else entry
+        if isinstance(name, str):
+            get_class_by_name(name)
+    return value
+
+
+def _policy(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("it must be a name such as MlpPolicy, or the dotted name of a class")
+    return _classes(value) if "." in value else value
+
+
+# The keys that the zoo reads, or converts on their way to the algorithm.
+_ZOO_KEYS: dict[str, Callable[[Any], Any]] = {
+    "n_timesteps": _count,
+    "n_envs": _count,
+    "frame_stack": _count,
+    "keep_checkpoints": _count,
+    "learning_rate": _learning_rate,
+    "policy": _policy,
+    "policy_kwargs": _policy_kwargs,
+    "replay_buffer_class": partial(_expression, kinds=(type,)),
+    "replay_buffer_kwargs": _expression,
+    "normalize": partial(_expression, kinds=(bool, dict)),
+    "monitor_kwargs": _expression,
+    "env_kwargs": _env_kwargs,
+    "env_wrapper": _classes,
+    "vec_env_wrapper": _classes,
+    "callback": _classes,
+}
+# The zoo cannot take None for these; it means the same as leaving them out.
+_OPTIONAL = {"frame_stack", "replay_buffer_class", "monitor_kwargs", "env_kwargs", "vec_env_wrapper"}
+
+
+def setting_defaults(algorithm: type[DQN]) -> dict[str, Any]:
+    """Every key that a block may hold, with the algorithm's default where it has one."""
+    defaults = dict.fromkeys(_ZOO_KEYS)
+    for cls in reversed(algorithm.__mro__[: algorithm.__mro__.index(DQN) + 1]):
+        for name, parameter in inspect.signature(cls).parameters.items():
+            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if is_named and not name.startswith("_") and name not in _SET_BY_THE_ZOO:
+                defaults[name] = parameter.default
+    return defaults
+
+
+def _unquoted(value: Any) -> Any:
+    """The number, boolean or None that a string spells; any other value as it is."""
+    if not (isinstance(value, str) and re.fullmatch(r"\w[\w.+-]*|[.+-]\d[\w.+-]*", value.strip())):
+        return value
+    return None if value.strip() == "None" else yaml.load(value, SettingsLoader)
+
+
+def clean_settings(settings: dict[str, Any], source: str, algorithm: type[DQN]) -> dict[str, Any]:
+    """Give each value the type that its key needs, or raise an error that names the source and the key.
+
+    :param source: The file or option that the settings come from.
+    """
+    defaults = setting_defaults(algorithm)
+    cleaned = {}
+    for key, written in settings.items():
+        if key in _SET_BY_THE_ZOO:
+            raise ValueError(f"{source}: '{key}' is set by the option {_SET_BY_THE_ZOO[key]}.")
+        if key not in defaults:
+            near = difflib.get_close_matches(str(key).lower(), defaults, n=1)
+            hint = f"Did you mean '{near[0]}'?" if near else f"Known keys: {', '.join(sorted(defaults))}."
+            raise ValueError(f"{source}: unknown key '{key}'. {hint}")
+        try:
+            value = _unquoted(written)
+            if key in _ZOO_KEYS and not (value is None and key in _OPTIONAL):
+                value = _ZOO_KEYS[key](value)
+            elif type(defaults[key]) is int and isinstance(value, float) and value.is_integer():
+                value = int(value)
+        except Exception as error:  # Evaluating or importing a user's value can raise anything.
+            raise ValueError(f"{source}: '{key}' cannot be {written!r}: {error}") from error
+        cleaned[key] = value
+    return cleaned
+
+
+def without_empty(settings: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the optional keys that are set to None."""
+    return {key: value for key, value in settings.items() if value is not None or key not in _OPTIONAL}
