@@ -1,0 +1,229 @@
+"""Predicted Q against the return really obtained (van Hasselt, Guez and Silver 2016, figure 3)."""
+
+import csv
+import io
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_double_dueling.episodes import (
+    Episode,
+    global_random_state_kept,
+    normalized_as_in_training,
+    play_episodes,
+    q_function_of,
+)
+from sb3_double_dueling.files import atomic_write
+
+NEGLIGIBLE_DISCOUNT = 0.01
+# Half an hour of Atari, whose own limit this is.
+DEFAULT_MAX_STEPS = 27_000
+
+
+class Overestimation(NamedTuple):
+    """
+    One measurement. The three values are means over the same states, and NaN if no state could be used.
+
+    :param timesteps: Env steps of training so far
+    :param predicted_q: The highest Q-value
+    :param true_return: The discounted return that the greedy policy went on to obtain
+    :param overestimation: The first less the second
+    :param n_states: How many states the means are over
+    :param n_left_out: How many were too near a time limit that could not be lifted
+    """
+
+    timesteps: int
+    predicted_q: float
+    true_return: float
+    overestimation: float
+    n_states: int
+    n_left_out: int
+
+
+def measure_overestimation(
+    model: BaseAlgorithm,
+    envs: Sequence[VecEnv],
+    n_episodes: int,
+    *,
+    seed: int | Sequence[int] = 0,
+    max_steps: int = DEFAULT_MAX_STEPS,
+) -> Overestimation:
+    """
+    Compare max Q with the discounted return at each state of some greedy episodes.
+
+    :param model: One of our variants, stock DQN or QR-DQN
+    :param envs: Envs apart from the training env, and wrapped like it
+    :param n_episodes: How many episodes to play (on Atari, whole games)
+    :param seed: Decides the episodes
+    :param max_steps: The time limit for an env without a ``TimeLimit`` wrapper
+    """
+    gamma: float = model.gamma  # type: ignore[attr-defined]
+    horizon = _horizon(gamma)
+    roll_on = int(horizon) if math.isfinite(horizon) else 0
+    with global_random_state_kept(), ExitStack() as stack:
+        for env in envs:
+            stack.enter_context(normalized_as_in_training(model, env))
+            limit = stack.enter_context(_time_limit_extended(env, roll_on)) or max_steps
+        episodes = play_episodes(q_function_of(model), envs, n_episodes, seed=seed, max_steps=limit + roll_on)
+
+    # Steps too near a cut go from every episode. Keeping them from those that ended
+    # in time would select states by their outcome.
+    earliest_cut = min((len(episode.rewards) for episode in episodes if episode.cut), default=None)
+    usable = limit if earliest_cut is None else int(np.clip(earliest_cut - horizon + 1, 0, limit))
+    predicted = np.concatenate([episode.max_q[:usable] for episode in episodes])
+    obtained = np.concatenate([_discounted_returns(episode, gamma)[:usable] for episode in episodes])
+    n_left_out = sum(min(len(episode.rewards), limit) for episode in episodes) - len(predicted)
+    q, true_return = (float(predicted.mean()), float(obtained.mean())) if usable else (math.nan, math.nan)
+    return Overestimation(model.num_timesteps, q, true_return, q - true_return, len(predicted), n_left_out)
+
+
+def _horizon(gamma: float) -> float:
+    """The number of steps after which the discount is negligible."""
+    if gamma >= 1:
+        return math.inf
+    return 1 if gamma <= 0 else math.floor(math.log(NEGLIGIBLE_DISCOUNT) / math.log(gamma)) + 1
+
+
+def _discounted_returns(episode: Episode, gamma: float) -> list[float]:
+    returns, future = [], 0.0
+    for reward, terminal in zip(reversed(episode.rewards), reversed(episode.terminals), strict=True):
+        future = reward if terminal else reward + gamma * future
+        returns.append(future)
+    return returns[::-1]
+
+
+@contextmanager
+def _time_limit_extended(env: VecEnv, extra_steps: int) -> Iterator[int | None]:
+    """Lengthen Gymnasium's ``TimeLimit`` for a while. Gives the original limit, or None if there is none."""
+    # Found by its attributes, which no public method changes: the zoo replaces the class itself.
+    if not (env.has_attr("_max_episode_steps") and env.has_attr("_elapsed_steps")):
+        yield None
+        return
+    limit = env.get_attr("_max_episode_steps")[0]
+    env.env_method("set_wrapper_attr", "_max_episode_steps", limit + extra_steps)
+    try:
+        yield limit
+    finally:
+        env.env_method("set_wrapper_attr", "_max_episode_steps", limit)
+
+
+class OverestimationCallback(BaseCallback):
+    """
+    Measure, on separate greedy episodes, how far max Q lies above the discounted return really obtained.
+
+    Both are in the units that the agent trains on. The agent's own Q never stands in for the return:
+    episodes roll on past a time limit until the discount is below 1%, and where the env does not
+    allow that, the states too near the cut are left out and counted. Training is not affected.
+
+    The results are in ``history``, in the SB3 logger under ``overestimation/``, and in the CSV.
+
+    :param eval_env: An env apart from the training env, and wrapped like it. The zoo fills it in
+    :param eval_freq: Measure every this many env steps (summed over envs), and when training ends
+    :param n_eval_episodes: Episodes for each measurement (on Atari, whole games)
+    :param csv_path: Where to write the measurements. A continued run keeps the rows up to its step
+    :param max_steps: The time limit for an env without a ``TimeLimit`` wrapper
+    :param seed: Decides the episodes, together with the step
+    """
+
+    def __init__(
+        self,
+        eval_env: gym.Env | VecEnv | None = None,
+        eval_freq: int = 10_000,
+        n_eval_episodes: int = 10,
+        csv_path: str | os.PathLike[str] | None = None,
+        max_steps: int = DEFAULT_MAX_STEPS,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.eval_env = eval_env
+        self.eval_freq = _positive_int("eval_freq", eval_freq)
+        self.n_eval_episodes = _positive_int("n_eval_episodes", n_eval_episodes)
+        self.csv_path = csv_path
+        self.max_steps = _positive_int("max_steps", max_steps)
+        self.seed = seed
+        self.history: list[Overestimation] = []
+
+    def _init_callback(self) -> None:
+        env = self.eval_env
+        if not isinstance(env, gym.Env | VecEnv):
+            raise ValueError(f"eval_env must be an env, wrapped like the training env; got {env!r}")
+        self._env = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+        if _base_envs(self._env) & _base_envs(self.training_env):
+            raise ValueError("eval_env is the training env: measuring on it would break training's episodes")
+        for wrapper in (ClipRewardEnv, EpisodicLifeEnv):
+            if self._env.env_is_wrapped(wrapper)[0] != self.training_env.env_is_wrapped(wrapper)[0]:
+                raise ValueError(
+                    f"Only one of eval_env and the training env has {wrapper.__name__}, "
+                    "so Q and the return would be in different units: wrap both alike"
+                )
+        # Fail now, not at the first measurement.
+        with normalized_as_in_training(self.model, self._env):
+            q_function_of(self.model)
+
+    def _on_training_start(self) -> None:
+        if self.csv_path is not None and self.num_timesteps > 0 and Path(self.csv_path).exists():
+            with open(self.csv_path, newline="", encoding="utf-8") as file:
+                _header, *rows = csv.reader(file)
+            self.history = [Overestimation(*map(_number, row)) for row in rows]  # type: ignore[arg-type]
+        self.history = [row for row in self.history if row.timesteps <= self.num_timesteps]
+        self._period = self.num_timesteps // self.eval_freq
+        self._write_csv()
+
+    def _on_step(self) -> bool:
+        period = self.num_timesteps // self.eval_freq
+        # The last step waits for the end of training, since updates follow it.
+        if period > self._period and self.num_timesteps < self.model._total_timesteps:
+            self._period = period
+            self._measure()
+        return True
+
+    def _on_training_end(self) -> None:
+        if not self.history or self.history[-1].timesteps < self.model.num_timesteps:
+            self._measure()
+
+    def _measure(self) -> None:
+        seed = (self.seed, self.model.num_timesteps)
+        result = measure_overestimation(
+            self.model, [self._env], self.n_eval_episodes, seed=seed, max_steps=self.max_steps
+        )
+        self.history.append(result)
+        self._write_csv()
+        for name, value in zip(result._fields[1:], result[1:], strict=True):
+            self.logger.record(f"overestimation/{name}", value)
+        self.logger.record("time/total_timesteps", result.timesteps, exclude="tensorboard")
+        self.logger.dump(result.timesteps)
+
+    def _write_csv(self) -> None:
+        if self.csv_path is not None:
+            text = io.StringIO()
+            csv.writer(text, lineterminator="\n").writerows([Overestimation._fields, *self.history])
+            with atomic_write(self.csv_path) as file:
+                file.write(text.getvalue().encode())
+
+
+def _base_envs(env: VecEnv) -> set[int]:
+    """The identities of the objects that hold the episodes in progress."""
+    inner = env.unwrapped
+    return {id(member.unwrapped) for member in inner.envs} if isinstance(inner, DummyVecEnv) else {id(inner)}
+
+
+def _number(text: str) -> float:
+    return int(text) if text.isdigit() else float(text)
+
+
+def _positive_int(name: str, value: float | str) -> int:
+    # YAML reads 1e4 as text.
+    number = float(value)
+    if not (number >= 1 and number.is_integer()):
+        raise ValueError(f"{name} must be a whole number of 1 or more; got {value!r}")
+    return int(number)

@@ -1,0 +1,170 @@
+"""Playing evaluation episodes in batches, without touching training."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+# A batch of observations -> Q-values, shaped (batch, actions).
+QFunction = Callable[[Any], np.ndarray]
+
+
+@dataclass
+class Episode:
+    """
+    One whole game, which on Atari spans several lives.
+
+    :param max_q: The highest Q-value at each state visited
+    :param rewards: The reward of each step, as the env's outermost wrapper gave it
+    :param terminals: Whether the return ends at each step (a lost life ends it, too)
+    :param score: The game's own score, before any clipping or normalization
+    :param cut: Whether a time limit ended it
+    """
+
+    max_q: list[float] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    terminals: list[bool] = field(default_factory=list)
+    score: float = float("nan")
+    cut: bool = False
+
+    def record(self, max_q: float, reward: float, done: bool, info: dict[str, Any], max_steps: float) -> bool:
+        """Add one step, and return whether the game is over."""
+        truncated = done and info.get("TimeLimit.truncated", False)
+        self.max_q.append(max_q)
+        self.rewards.append(reward)
+        self.terminals.append(done and not truncated)
+        lost_life = not truncated and "episode" not in info and info.get("lives", 0) > 0
+        ended = done and not lost_life
+        if not ended and len(self.rewards) < max_steps:
+            return False
+        self.cut = bool(truncated or not ended)
+        self.score = float(info["episode"]["r"]) if "episode" in info else sum(self.rewards)
+        return True
+
+
+@dataclass
+class _Table:
+    """A vector env, and the games that are still going on in it, by position."""
+
+    env: VecEnv
+    observations: Any = None
+    games: dict[int, tuple[Episode, np.random.Generator]] = field(default_factory=dict)
+
+
+def play_episodes(
+    q_function: QFunction,
+    envs: Sequence[VecEnv],
+    n_episodes: int,
+    *,
+    seed: int | Sequence[int],
+    epsilon: float = 0.0,
+    max_steps: float = float("inf"),
+) -> list[Episode]:
+    """
+    Play epsilon-greedy episodes, with one call of ``q_function`` for all the envs at each step.
+
+    Exactly ``n_episodes`` are started and each is played to its end, so short ones are not favoured.
+    Several envs of size one waste no step: each starts its next episode without waiting for the others.
+
+    :param q_function: Maps a batch of observations to Q-values
+    :param envs: The vector envs to play in
+    :param n_episodes: How many whole games to play
+    :param seed: Decides each episode's env seed and random actions
+    :param epsilon: The probability of a uniformly random action
+    :param max_steps: Stop an episode that has not ended after this many steps
+    """
+    episodes: list[Episode] = []
+    seeds = np.random.SeedSequence(seed).spawn(n_episodes)
+    tables = [_Table(env) for env in envs]
+    first_action = int(envs[0].action_space.start)  # type: ignore[attr-defined]
+    while True:
+        for table in tables:
+            if not table.games and len(episodes) < n_episodes:
+                episodes += _start_games(table, seeds[len(episodes) : len(episodes) + table.env.num_envs])
+        tables = [table for table in tables if table.games]
+        if not tables:
+            return episodes
+        q_values = q_function(_concatenate([table.observations for table in tables]))
+        greedy, max_q = q_values.argmax(axis=1), q_values.max(axis=1).tolist()
+        row = 0
+        for table in tables:
+            actions = greedy[row : row + table.env.num_envs]
+            for position, (_, rng) in table.games.items():
+                if epsilon and rng.random() < epsilon:
+                    actions[position] = rng.integers(q_values.shape[1])
+            table.observations, rewards, dones, infos = table.env.step(actions + first_action)
+            for position, (episode, _) in list(table.games.items()):
+                step = max_q[row + position], float(rewards[position]), bool(dones[position]), infos[position]
+                if episode.record(*step, max_steps):
+                    del table.games[position]
+            row += table.env.num_envs
+
+
+def _start_games(table: _Table, seeds: Sequence[np.random.SeedSequence]) -> list[Episode]:
+    generators = [np.random.default_rng(seed) for seed in seeds]
+    table.env.seed(int(generators[0].integers(2**30)))
+    table.observations = table.env.reset()
+    table.games = {position: (Episode(), rng) for position, rng in enumerate(generators)}
+    return [episode for episode, _ in table.games.values()]
+
+
+def _concatenate(batches: list[Any]) -> Any:
+    if isinstance(batches[0], dict):
+        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+    return np.concatenate(batches)
+
+
+def q_function_of(model: BaseAlgorithm) -> QFunction:
+    """The online network's Q-values, for our variants, stock DQN and QR-DQN (the mean of its quantiles)."""
+    if hasattr(model, "predict_q"):
+        return model.predict_q
+    policy: Any = model.policy
+    has_quantiles = hasattr(policy, "quantile_net")
+    if not has_quantiles and not hasattr(policy, "q_net"):
+        raise TypeError(f"{type(model).__name__} has no Q-network: expected a DQN or QR-DQN model")
+    policy.set_training_mode(False)
+
+    def q_values(observations: Any) -> np.ndarray:
+        tensor, _ = policy.obs_to_tensor(observations)
+        with th.no_grad():
+            q = policy.quantile_net(tensor).mean(dim=1) if has_quantiles else policy.q_net(tensor)
+        return q.cpu().numpy()
+
+    return q_values
+
+
+@contextmanager
+def global_random_state_kept() -> Iterator[None]:
+    """Put the global generators back afterwards: stock DQN and many envs draw from them."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with th.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def normalized_as_in_training(model: BaseAlgorithm, env: VecEnv) -> Iterator[None]:
+    """Make ``env`` scale observations and rewards as the model's own env does now, with frozen statistics."""
+    source, target = model.get_vec_normalize_env(), unwrap_vec_normalize(env)
+    if source is None and target is None:
+        yield
+        return
+    if source is None or target is None:
+        raise ValueError("Wrap the evaluation env in VecNormalize if, and only if, the training env is")
+    own = dict(vars(target))
+    # A VecNormalize's pickled state is all of it but the env that it wraps.
+    vars(target).update(source.__getstate__(), num_envs=env.num_envs, training=False)
+    try:
+        yield
+    finally:
+        vars(target).clear()
+        vars(target).update(own)
