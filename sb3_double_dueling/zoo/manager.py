@@ -1,45 +1,80 @@
 """What the zoo's ExperimentManager does differently for the four variants."""
 
 import os
+import pickle
+import shlex
 from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
 from pprint import pprint
 from typing import Any
 
+import yaml
+from filelock import FileLock, Timeout
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import ProgressBarCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling import TargetQCallback
+from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback
+from sb3_double_dueling.callbacks.overestimation import OverestimationCallback
+from sb3_double_dueling.checkpoints import load_checkpoint
+from sb3_double_dueling.checkpoints.folder import remove_partial_files
+from sb3_double_dueling.files import atomic_write
 from sb3_double_dueling.zoo import VARIANTS
 from sb3_double_dueling.zoo.hyperparams import read_block, resolve_conf_file
 from sb3_double_dueling.zoo.observations import policy_for
 from sb3_double_dueling.zoo.settings import clean_settings, setting_defaults, without_empty
 
+RUN_FILE = "resume.yml"
+RUN_FILE_VERSION = 1
+
+
+def _save_statistics(model: BaseAlgorithm, params_path: str) -> None:
+    """Put the VecNormalize statistics where ``enjoy`` looks for them."""
+    if (normalize := model.get_vec_normalize_env()) is not None:
+        with atomic_write(Path(params_path, "vecnormalize.pkl")) as file:
+            pickle.dump(normalize, file)
+
+
+class _ZooCheckpoints(ResumeCheckpointCallback):
+    params_path: str
+
+    def save_checkpoint(self) -> None:
+        _save_statistics(self.model, self.params_path)
+        super().save_checkpoint()
+
 
 class VariantManager(ExperimentManager):
     """The class that an ``ExperimentManager`` takes on when its ``algo`` is one of the four variants."""
 
+    checkpoints: ResumeCheckpointCallback
+    #: Whether ``setup_experiment`` loads the checkpoint in ``save_path``
+    resuming = False
+    #: The settings that a run was started with, which stand in for its hyperparameter file
+    recorded_settings: dict[str, Any] | None = None
+    _arguments: dict[str, Any]
+    _checkpoint_options: dict[str, int]
+    _lock: FileLock | None = None
+
     @classmethod
-    def adopt(cls, manager: ExperimentManager, arguments: dict[str, Any]) -> None:
+    def adopt(cls, manager: Any, arguments: dict[str, Any]) -> None:
         """Turn a newly built manager into one of this class.
 
-        :param arguments: What its constructor was called with.
+        :param arguments: What its constructor was called with
         """
         if type(manager) is ExperimentManager:
             manager.__class__ = cls
         elif not isinstance(manager, cls):  # A user's subclass keeps its overrides.
             manager.__class__ = type(type(manager).__name__, (type(manager), cls), {})
+        manager._arguments = arguments
+        manager._checkpoint_options = {}
         manager.config = resolve_conf_file(arguments.get("config"))
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         print(f"Loading hyperparameters from: {self.config}")
-        algorithm = VARIANTS[self.algo]
-        block = read_block(self.config, self.env_name.gym_id, self._is_atari, setting_defaults(algorithm))
-        settings = clean_settings(block, self.config, algorithm)
-        if self.storage and self.study_name and self.trial_id is not None:
-            settings |= self.load_trial(self.storage, self.study_name, self.trial_id)
-        settings |= clean_settings(self.custom_hyperparams or {}, "--hyperparams", algorithm)
-        settings = without_empty(settings)
+        settings = self._read_settings() if self.recorded_settings is None else dict(self.recorded_settings)
         if self.n_timesteps > 0:
             settings["n_timesteps"] = self.n_timesteps
         elif "n_timesteps" not in settings:
@@ -51,7 +86,73 @@ class VariantManager(ExperimentManager):
             self.args.env_kwargs = settings["env_kwargs"]
         saved = OrderedDict(sorted(settings.items()))
         pprint(saved)
+        if "keep_checkpoints" in settings:
+            self._checkpoint_options["keep_last"] = settings.pop("keep_checkpoints")
         return settings, saved
+
+    def _read_settings(self) -> dict[str, Any]:
+        algorithm = VARIANTS[self.algo]
+        block = read_block(self.config, self.env_name.gym_id, self._is_atari, setting_defaults(algorithm))
+        settings = clean_settings(block, self.config, algorithm)
+        if self.storage and self.study_name and self.trial_id is not None:
+            settings |= self.load_trial(self.storage, self.study_name, self.trial_id)
+        settings |= clean_settings(self.custom_hyperparams or {}, "--hyperparams", algorithm)
+        return without_empty(settings)
+
+    def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
+        try:
+            return super().setup_experiment()
+        except BaseException as error:
+            self._unlock()
+            # The algorithm, a wrapper or a callback names its argument, but cannot know where it was written.
+            if type(error) in (TypeError, ValueError) and not self.resuming:
+                sources = [self.config, *(["--hyperparams"] if self.custom_hyperparams else [])]
+                if not str(error).startswith(tuple(sources)):
+                    raise ValueError(f"{error} (settings from {' and '.join(sources)})") from error
+            raise
+
+    def create_log_folder(self) -> None:
+        super().create_log_folder()
+        if self.optimize_hyperparameters:
+            return
+        self._lock = FileLock(Path(self.save_path, ".lock"), timeout=0)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise RuntimeError(
+                f"Another process is training in {self.save_path}. New runs that start together need --uuid."
+            ) from None
+        for folder in (self.save_path, self.params_path):
+            remove_partial_files(folder)
+
+    def _unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def create_callbacks(self) -> None:
+        for callback in self.callbacks:
+            if isinstance(callback, TargetQCallback) and callback.csv_path is None:
+                callback.csv_path = os.path.join(self.save_path, "target_q.csv")
+            if isinstance(callback, OverestimationCallback):
+                callback.eval_env = callback.eval_env or self.create_envs(1, eval_env=True)
+                callback.csv_path = callback.csv_path or os.path.join(self.save_path, "overestimation.csv")
+        save_freq, self.save_freq = self.save_freq, -1  # Leaves out SB3's CheckpointCallback.
+        super().create_callbacks()
+        self.save_freq = max(save_freq // self.n_envs, 1) if save_freq > 0 else save_freq
+        checkpoints = _ZooCheckpoints(
+            self.save_freq if save_freq > 0 else None,
+            self.save_path,
+            verbose=self.verbose,
+            **self._checkpoint_options,
+        )
+        checkpoints.params_path = self.params_path
+        self.checkpoints = checkpoints
+        self.callbacks.append(checkpoints)
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        if self.resuming:  # A checkpoint that fails to load must not cost the monitor files.
+            self.monitor_kwargs = {**self.monitor_kwargs, "override_existing": False}
+        return super().create_envs(n_envs, eval_env, no_log)
 
     def _preprocess_action_noise(
         self, hyperparams: dict[str, Any], saved_hyperparams: dict[str, Any], env: VecEnv
@@ -61,12 +162,51 @@ class VariantManager(ExperimentManager):
             hyperparams["policy"] = saved_hyperparams["policy"] = policy_for(env.observation_space)
         return super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
 
-    def create_callbacks(self) -> None:
-        for callback in self.callbacks:
-            if isinstance(callback, TargetQCallback) and callback.csv_path is None:
-                callback.csv_path = os.path.join(self.save_path, "target_q.csv")
-        super().create_callbacks()
-
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
+        if self.resuming:
+            return load_checkpoint(self.save_path, env, device=self.device)
         hyperparams.pop("layer_norm", None)  # Like policy_kwargs, it belongs to the saved network.
         return super()._load_pretrained_agent(hyperparams, env)
+
+    def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
+        if self.resuming or self.recorded_settings is not None:
+            return
+        super()._save_config(saved_hyperparams)
+        # config.yml and args.yml hold these, and `resume` may run from another folder.
+        elsewhere = ("self", "args", "config", "hyperparams", "log_folder")
+        arguments = {name: value for name, value in self._arguments.items() if name not in elsewhere}
+        for name in ("tensorboard_log", "trained_agent"):
+            if arguments.get(name):
+                arguments[name] = os.path.abspath(arguments[name])
+        with atomic_write(Path(self.params_path, RUN_FILE)) as file:
+            yaml.dump({"format_version": RUN_FILE_VERSION, "arguments": arguments}, file, encoding="utf-8")
+
+    def learn(self, model: BaseAlgorithm) -> None:
+        """Train up to ``n_timesteps``. As in the zoo, Ctrl-C ends the training and raises nothing."""
+        options: dict[str, Any] = {}
+        if self.log_interval != -1:
+            options["log_interval"] = self.log_interval if self.log_interval > -1 else None
+        steps = max(self.n_timesteps - model.num_timesteps, 0) if self.resuming else self.n_timesteps
+        try:
+            model.learn(steps, self.callbacks, reset_num_timesteps=not self.resuming, **options)
+        except KeyboardInterrupt:
+            print(f"Interrupted. To continue: sb3-double-dueling resume {shlex.quote(self.save_path)}")
+        finally:
+            self.checkpoints.release_signals()
+            for callback in self.callbacks:
+                if isinstance(callback, ProgressBarCallback) and hasattr(callback, "pbar"):
+                    callback.pbar.close()
+            assert model.env is not None
+            with suppress(EOFError, ConnectionError):  # A second Ctrl-C ends the workers.
+                model.env.close()
+            self._unlock()
+
+    def save_trained_model(self, model: Any) -> None:
+        """Save the zoo's files, the model last: ``resume`` takes it to mean that all are there."""
+        print(f"Saving to {self.save_path}")
+        _save_statistics(model, self.params_path)
+        try:
+            if self.save_replay_buffer:
+                model.save_replay_buffer(Path(self.save_path, "replay_buffer.pkl"))
+        finally:
+            model.save(Path(self.save_path, f"{self.env_name}.zip"))

@@ -14,9 +14,7 @@ from stable_baselines3 import DQN
 
 from sb3_double_dueling.zoo.hyperparams import SettingsLoader
 
-_SET_BY_THE_ZOO = {"env": "--env", "seed": "--seed", "device": "--device", "verbose": "--verbose"} | {
-    "tensorboard_log": "--tensorboard-log"
-}
+_SET_BY_THE_ZOO = ("env", "seed", "device", "verbose", "tensorboard_log")
 
 
 def _count(value: Any) -> int:
@@ -119,7 +117,7 @@ def clean_settings(settings: dict[str, Any], source: str, algorithm: type[DQN]) 
     cleaned = {}
     for key, written in settings.items():
         if key in _SET_BY_THE_ZOO:
-            raise ValueError(f"{source}: '{key}' is set by the option {_SET_BY_THE_ZOO[key]}.")
+            raise ValueError(f"{source}: '{key}' is set by the option --{key.replace('_', '-')}.")
         if key not in defaults:
             near = difflib.get_close_matches(str(key).lower(), defaults, n=1)
             hint = f"Did you mean '{near[0]}'?" if near else f"Known keys: {', '.join(sorted(defaults))}."

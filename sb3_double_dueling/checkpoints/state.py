@@ -1,0 +1,201 @@
+"""Writing a checkpoint, and bringing a run back from one."""
+
+import os
+import pickle
+import random
+import re
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch as th
+from stable_baselines3.common import callbacks, logger
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+
+from sb3_double_dueling.checkpoints import logs
+from sb3_double_dueling.checkpoints.folder import CheckpointFolder
+from sb3_double_dueling.files import atomic_write
+
+FORMAT_VERSION = 1
+_HEADER = "sb3-double-dueling checkpoint, format {}\n"
+
+# What SB3's callbacks count and remember.
+_CALLBACK_ATTRIBUTES: dict[type, tuple[str, ...]] = {
+    BaseCallback: ("n_calls",),
+    callbacks.EveryNTimesteps: ("last_time_trigger",),
+    callbacks.StopTrainingOnMaxEpisodes: ("n_episodes",),
+    callbacks.StopTrainingOnNoModelImprovement: ("last_best_mean_reward", "no_improvement_evals"),
+    callbacks.EvalCallback: (
+        "best_mean_reward",
+        "last_mean_reward",
+        "evaluations_timesteps",
+        "evaluations_results",
+        "evaluations_length",
+        "evaluations_successes",
+    ),
+}
+
+# The state of each loaded model that has not learned yet: its callbacks and logger exist only then.
+_awaiting_learn: weakref.WeakKeyDictionary[OffPolicyAlgorithm, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def walk_callbacks(callback: BaseCallback) -> Iterator[BaseCallback]:
+    """A callback and all those inside it."""
+    yield callback
+    children = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
+    for child in callback.callbacks if isinstance(callback, callbacks.CallbackList) else children:
+        if isinstance(child, BaseCallback):
+            yield from walk_callbacks(child)
+
+
+def _by_class_and_order(root: BaseCallback) -> Iterator[tuple[tuple[str, int], BaseCallback]]:
+    seen: Counter[str] = Counter()
+    for callback in walk_callbacks(root):
+        name = type(callback).__name__
+        seen[name] += 1
+        yield (name, seen[name]), callback
+
+
+def _callback_state(callback: Any) -> dict[str, Any]:
+    if hasattr(callback, "flush"):
+        callback.flush()
+    names = [
+        name for cls, names in _CALLBACK_ATTRIBUTES.items() if isinstance(callback, cls) for name in names
+    ]
+    return {
+        "attributes": {name: getattr(callback, name) for name in names},
+        "own": callback.state_dict() if hasattr(callback, "state_dict") else None,
+        "files": logs.copy_evaluation_logs(callback),
+    }
+
+
+def write_checkpoint(folder: CheckpointFolder, model: OffPolicyAlgorithm, callback: BaseCallback) -> None:
+    """Write the model's present step. The caller tidies the folder afterwards, whether this fails or not.
+
+    :param callback: The callback that the running ``learn`` holds
+    """
+    assert model.env is not None
+    step, normalize = model.num_timesteps, model.get_vec_normalize_env()
+    state = {
+        "step": step,
+        "algorithm": type(model),
+        "normalized": normalize is not None,
+        "callbacks": {key: _callback_state(member) for key, member in _by_class_and_order(callback)},
+        "monitors": logs.copy_monitor_logs(model.env),
+        "logger": logs.copy_logger_logs(model.logger),
+        "action_stream": model.action_space.np_random.bit_generator.state,
+        "global_streams": (random.getstate(), np.random.get_state(), th.get_rng_state()),
+        "cuda_stream": th.cuda.get_rng_state(model.device) if model.device.type == "cuda" else None,
+    }
+    folder.remove(step, "model")  # SB3's own callback may have written one, and it marks the step as whole.
+    with atomic_write(folder.file("state", step)) as file:
+        file.write(_HEADER.format(FORMAT_VERSION).encode())
+        cloudpickle.dump(state, file)
+    with atomic_write(folder.file("replay", step)) as file:
+        model.save_replay_buffer(file)
+    if normalize is not None:
+        with atomic_write(folder.file("vecnormalize", step)) as file:
+            pickle.dump(normalize, file)
+    with atomic_write(folder.file("model", step)) as file:
+        model.save(file)
+
+
+def _unpickle(path: Path, versioned: bool = False) -> Any:
+    with path.open("rb") as file:
+        if versioned:
+            header = re.fullmatch(_HEADER.format(r"(\d+)").encode(), file.readline(100))
+            if header is None:
+                raise ValueError(f"{path} is not a checkpoint of sb3-double-dueling.")
+            if int(header[1]) > FORMAT_VERSION:
+                raise ValueError(
+                    f"{path} has format {int(header[1])}, and this version reads up to {FORMAT_VERSION}. "
+                    "Upgrade sb3-double-dueling."
+                )
+        try:
+            return pickle.load(file)
+        except (EOFError, pickle.UnpicklingError) as error:
+            raise ValueError(f"{path} is truncated or damaged: {error}") from error
+
+
+def load_checkpoint(
+    save_path: str | os.PathLike[str],
+    env: GymEnv,
+    name_prefix: str = "rl_model",
+    device: th.device | str = "auto",
+) -> OffPolicyAlgorithm:
+    """Load the latest checkpoint of a ``ResumeCheckpointCallback``, with its replay and random streams.
+
+    Continue with ``learn(total - model.num_timesteps, callback, reset_num_timesteps=False)`` and the same
+    callbacks. Loading runs pickle, so the files must come from a source that you trust.
+
+    :param save_path: The folder that was given to the callback
+    :param env: A new env, built and wrapped like the first. Its ``VecNormalize`` gets the saved statistics
+    :param name_prefix: The prefix that was given to the callback
+    :param device: The device to go on training on
+    :return: The model, of the class that was saved
+    """
+    folder = CheckpointFolder(save_path, name_prefix)
+    step = folder.latest()
+    if step is None:
+        raise FileNotFoundError(
+            f"There is no checkpoint to continue in {save_path}: no {folder.file('model', 'N').name} "
+            f"beside a {folder.file('state', 'N').name}. ResumeCheckpointCallback writes them."
+        )
+    state = _unpickle(folder.file("state", step), versioned=True)
+    normalize = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
+    if state["normalized"] != (normalize is not None):
+        had = "with" if state["normalized"] else "without"
+        raise ValueError(f"The run in {save_path} was trained {had} VecNormalize. Wrap the env the same way.")
+    if normalize is not None:
+        saved = _unpickle(folder.file("vecnormalize", step))
+        if not isinstance(saved, VecNormalize):
+            raise ValueError(f"{folder.file('vecnormalize', step)} does not hold VecNormalize statistics.")
+        vars(normalize).update({name: value for name, value in vars(saved).items() if name.endswith("_rms")})
+
+    model = state["algorithm"].load(folder.file("model", step), env, device=device)
+    if not model.num_timesteps == state["step"] == step:
+        raise ValueError(f"The files of step {step} in {save_path} come from different checkpoints.")
+    model.load_replay_buffer(folder.file("replay", step))
+    _restore_random_streams(model, state)
+    if model.tensorboard_log and (events := state["logger"]["tensorboard"]) and os.path.isdir(events[0]):
+        # SB3 would continue in the newest run's folder, which may be another run's.
+        model.set_logger(logger.configure(events[0], ["stdout" if model.verbose else "", "tensorboard"]))
+    _awaiting_learn[model] = state
+    return model
+
+
+def _restore_random_streams(model: OffPolicyAlgorithm, state: dict[str, Any]) -> None:
+    assert model.env is not None
+    # With its first seed, the env would play the run's first episodes again.
+    entropy = None if model.seed is None else [model.seed, model.num_timesteps]
+    model.env.seed(int(np.random.default_rng(entropy).integers(2**30)))
+    model.action_space.np_random.bit_generator.state = state["action_stream"]
+    python_state, numpy_state, torch_state = state["global_streams"]
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    th.set_rng_state(torch_state)
+    if model.device.type == "cuda" and state["cuda_stream"] is not None:
+        th.cuda.set_rng_state(state["cuda_stream"], model.device)
+
+
+def restore_callbacks_and_logs(model: OffPolicyAlgorithm, callback: BaseCallback) -> None:
+    """The rest of ``load_checkpoint``, for when ``learn`` starts. Does nothing for any other model."""
+    state = _awaiting_learn.pop(model, None)
+    if state is None or state["step"] != model.num_timesteps:
+        return
+    assert model.env is not None
+    logs.rewind_monitor_logs(model.env, state["monitors"])
+    logs.rewind_logger_logs(model.logger, state["logger"], state["step"])
+    for key, member in _by_class_and_order(callback):
+        if saved := state["callbacks"].get(key):
+            vars(member).update(saved["attributes"])
+            logs.rewind_evaluation_logs(member, saved["files"])
+            if saved["own"] is not None:
+                member.load_state_dict(saved["own"])  # type: ignore[attr-defined]
