@@ -1,4 +1,4 @@
-"""Writing a file so that it is whole or absent."""
+"""Stored files: whole or absent, and of a known format."""
 
 import os
 import uuid
@@ -22,3 +22,13 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BufferedWriter]:
         partial.replace(final)
     finally:
         partial.unlink(missing_ok=True)
+
+
+class NewerFormat(ValueError):
+    """A file that a later release wrote."""
+
+    def __init__(self, found: str, newest_known: int) -> None:
+        super().__init__(
+            f"The file has {found}, and this sb3-double-dueling reads up to {newest_known}. "
+            "A newer release wrote it: upgrade the package."
+        )

@@ -1,0 +1,22 @@
+"""Engines run a Q-network's forward pass, backward pass and optimizer step."""
+
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_double_dueling.engines.base import Engine
+from sb3_double_dueling.engines.dense.engine import DenseEngine
+from sb3_double_dueling.engines.dense.network import Unsupported
+from sb3_double_dueling.engines.torch_engine import TorchEngine
+
+__all__ = ["Engine", "choose_engine"]
+
+
+def choose_engine(policy: DQNPolicy, precision: str, needs_tensors: bool) -> Engine:
+    """The dense engine where it does exactly what torch would, and else the torch engine."""
+    if needs_tensors:
+        return TorchEngine(policy, precision, "an overridden compute_target")
+    if precision != "fp32":
+        return TorchEngine(policy, precision, f"the precision {precision}")
+    try:
+        return DenseEngine(policy)
+    except Unsupported as obstacle:
+        return TorchEngine(policy, precision, str(obstacle))

@@ -1,0 +1,166 @@
+"""The dense engine: compiled passes that work in place on the memory of the torch parameters and optimizer."""
+
+import threading
+from collections.abc import Iterable
+from functools import lru_cache, partial
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.dqn.policies import DQNPolicy
+from torch import nn
+
+from sb3_double_dueling.engines.adam import adam_state, is_plain_adam
+from sb3_double_dueling.engines.base import Engine, n_samples
+from sb3_double_dueling.engines.dense.network import SETTINGS, Unsupported, hook_tables, read_network
+
+#: Larger batches are predicted in pieces, so that the activations that are kept stay small.
+_PIECE_MULTIPLICATIONS = 1_000_000_000
+_MAX_PIECE = 1024
+_learning_flags = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class _Watch:
+    """Tells in a few microseconds whether a network is still the one whose addresses were recorded."""
+
+    def __init__(self, network: nn.Module) -> None:
+        modules = list(network.modules())
+        self._hooks = hook_tables(network)
+        self._attributes = [vars(module) for module in modules]
+        self._members = [table.values() for m in modules for table in (m._modules, m._parameters) if table]
+        self._settings = [(vars(m), name) for m in modules for name in SETTINGS if name in vars(m)]
+        self._parameters = list(network.parameters())
+        self._kept_alive = modules  # so that no id is reused
+        self._seen = self._look()
+
+    def _look(self) -> list[Any]:
+        return [
+            *map(id, chain.from_iterable(self._members)),
+            *map(len, self._attributes),
+            *map(th.Tensor.data_ptr, self._parameters),
+            *[attributes[name] for attributes, name in self._settings],
+        ]
+
+    def unchanged(self) -> bool:
+        return not any(self._hooks) and self._look() == self._seen
+
+
+class DenseEngine(Engine):
+    """:raises Unsupported: if it would not reproduce the policy or its optimizer exactly"""
+
+    name = "dense"
+
+    def __init__(self, policy: DQNPolicy) -> None:
+        self._policy, self._optimizer = policy, policy.optimizer
+        self._online, self._target = policy.q_net, policy.q_net_target
+        self._network, target_network = read_network(self._online), read_network(self._target)
+        self._parameters = list(self._online.parameters())
+        if not self._learns_plainly():
+            raise Unsupported("a frozen or hooked parameter, or an optimizer other than plain Adam or AdamW")
+        self._online_watch, self._target_watch = _Watch(self._online), _Watch(self._target)
+        self._weights = [
+            (online.detach().numpy(), target.detach().numpy())
+            for online, target in zip(self._parameters, self._target.parameters(), strict=True)
+        ]
+
+        from sb3_double_dueling.engines.dense.passes import ForwardPass
+
+        self._online_pass = lru_cache(8)(partial(ForwardPass, self._network))
+        self._target_pass = lru_cache(2)(partial(ForwardPass, target_network))
+        self._piece = max(1, min(_MAX_PIECE, _PIECE_MULTIPLICATIONS // self._network.multiplications))
+        self._learning_pass: Any = None
+        self._learning_samples = 0
+        self._state_tables: list[Iterable[th.Tensor]] = []
+        self._state = self._optimizer.state
+        self._state_seen = self._look_at_state()
+        self._lock = (
+            threading.Lock()
+        )  # passes reuse their arrays, and `predict` may be called from any thread
+
+    def _learns_plainly(self) -> bool:
+        unusual = [flags for flags in map(_learning_flags, self._parameters) if flags != (True, None, None)]
+        return not unusual and is_plain_adam(self._optimizer, self._parameters)
+
+    def _look_at_state(self) -> list[int]:
+        tensors = chain.from_iterable(self._state_tables)
+        return [*map(id, self._state.values()), *map(th.Tensor.data_ptr, tensors)]
+
+    def can_act(self, policy: DQNPolicy) -> bool:
+        return (
+            policy is self._policy
+            and policy._modules["q_net"] is self._online
+            and self._online_watch.unchanged()
+        )
+
+    def can_learn(self, policy: DQNPolicy) -> bool:
+        return (
+            self.can_act(policy)
+            and policy._modules["q_net_target"] is self._target
+            and self._target_watch.unchanged()
+            and policy.optimizer is self._optimizer
+            and self._learns_plainly()
+            and self._optimizer.state is self._state
+            and self._look_at_state() == self._state_seen
+        )
+
+    def warm_up(self) -> None:
+        from sb3_double_dueling.engines.dense.tape import Tape
+
+        Tape().run()
+
+    def from_numpy(self, arrays: Any) -> Any:
+        return arrays
+
+    def from_torch(self, tensors: Any) -> Any:
+        return tensors.convert(lambda tensor: tensor.numpy(force=True))
+
+    def to_numpy(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def means(self, rows: list[np.ndarray]) -> np.ndarray:
+        return np.add.reduce(rows, axis=1, dtype=np.float64) / len(rows[0])
+
+    def predict(self, observations: Any) -> np.ndarray:
+        samples = n_samples(observations)
+        if 0 < samples <= self._piece:
+            return self.online_q(observations)
+        q_values = np.empty((samples, self._online.action_space.n), np.float32)
+        for first in range(0, samples, self._piece):
+            piece = slice(first, first + self._piece)
+            is_dict = isinstance(observations, dict)
+            q_values[piece] = self.online_q(
+                {key: part[piece] for key, part in observations.items()} if is_dict else observations[piece]
+            )
+        return q_values
+
+    def online_q(self, observations: Any) -> np.ndarray:
+        with self._lock:
+            return self._online_pass(n_samples(observations))(observations)
+
+    def target_q(self, observations: Any) -> np.ndarray:
+        return self._target_pass(n_samples(observations))(observations)
+
+    def forward(self, observations: Any) -> np.ndarray:
+        samples = n_samples(observations)
+        if samples != self._learning_samples:
+            from sb3_double_dueling.engines.dense.passes import LearningPass
+
+            state = adam_state(self._optimizer)
+            self._learning_pass, self._learning_samples = LearningPass(self._network, samples, state), samples
+            self._state_tables = [table.values() for table in state.values()]
+            self._state_seen = self._look_at_state()
+        return self._learning_pass(observations)
+
+    def step(self, actions: np.ndarray, slopes: np.ndarray, max_grad_norm: float | None) -> None:
+        self._learning_pass.step(actions, slopes, max_grad_norm, self._optimizer.param_groups[0])
+
+    def update_target(self, tau: float) -> None:
+        # NumPy rather than `polyak_update`, which would wake torch's spinning threads.
+        for online, target in self._weights:
+            if tau == 1:
+                target[...] = online
+            else:
+                target *= 1 - tau
+                target += tau * online

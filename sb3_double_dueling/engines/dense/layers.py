@@ -1,0 +1,253 @@
+"""Each layer's forward and backward pass, recorded as kernel calls for a fixed number of samples."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_double_dueling.engines.dense import kernels, product
+from sb3_double_dueling.engines.dense.network import Network
+from sb3_double_dueling.engines.dense.tape import Matrix, Tape, allocate
+
+_ACTIVATIONS = {
+    nn.LeakyReLU: kernels.LEAKY_RELU,
+    nn.ELU: kernels.ELU,
+    nn.Tanh: kernels.TANH,
+    nn.Sigmoid: kernels.SIGMOID,
+    nn.SiLU: kernels.SILU,
+    nn.GELU: kernels.GELU,
+}
+
+
+def memory_of(tensor: th.Tensor) -> np.ndarray:
+    return tensor.detach().numpy()
+
+
+@dataclass(frozen=True)
+class Signal:
+    """What flows between two layers, with a row for each sample."""
+
+    values: np.ndarray
+    #: None where nothing upstream learns, or in a pass without a backward half.
+    gradient: np.ndarray | None = None
+    #: For images: where each (channel, y, x) lies in a row.
+    layout: np.ndarray | None = None
+
+
+class Recording:
+    """One network applied to the rows of ``inputs``.
+
+    :param gradients: where the backward pass writes each parameter's gradient; None records no backward pass
+    """
+
+    def __init__(
+        self, network: Network, inputs: np.ndarray, gradients: dict[th.Tensor, np.ndarray] | None = None
+    ) -> None:
+        self._network = network
+        self._samples = len(inputs)
+        self._gradients = gradients or {}
+        self._scratch = allocate(product.SCRATCH_FLOATS)
+        self._backward_steps: list[Tape] = []
+        self.forward = Tape(self._scratch)
+
+        self.q = self._stack(network.trunk, Signal(inputs))
+        if network.streams:
+            self.q = self._dueling(self.q)
+        self.backward = Tape()
+        for step in reversed(self._backward_steps):
+            self.backward.extend(step)
+
+    def _new_signal(self, width: int, layout: np.ndarray | None = None) -> Signal:
+        gradient = allocate(self._samples, width) if self._gradients else None
+        return Signal(allocate(self._samples, width), gradient, layout)
+
+    def _backward_step(self) -> Tape:
+        self._backward_steps.append(Tape(self._scratch))
+        return self._backward_steps[-1]
+
+    def _stack(self, layers: list[nn.Module], signal: Signal) -> Signal:
+        for layer in layers:
+            if isinstance(layer, nn.Linear):
+                signal = self._linear(layer, signal)
+            elif isinstance(layer, nn.Conv2d):
+                signal = (self._first_convolution if signal.layout is None else self._convolution)(
+                    layer, signal
+                )
+            elif isinstance(layer, nn.Flatten):
+                signal = self._flatten(signal)
+            elif isinstance(layer, nn.LayerNorm):
+                signal = self._layer_norm(layer, signal)
+            else:
+                self._activate(layer, signal)
+        return signal
+
+    def _linear(self, layer: nn.Linear, inputs: Signal) -> Signal:
+        weight, bias = memory_of(layer.weight), memory_of(layer.bias)
+        n_out, n_in = weight.shape
+        out, values = self._new_signal(n_out), Matrix.of(inputs.values)
+        if n_out <= 8 or self._samples <= 4:
+            self.forward.call(
+                product.dot_products, inputs.values, weight, bias, out.values, self._samples, n_in, n_out
+            )
+        else:
+            self.forward.product(values, Matrix.of(weight).T, Matrix.of(out.values), start=bias)
+        if out.gradient is None:
+            return out
+
+        tape, slopes, zeros = self._backward_step(), Matrix.of(out.gradient), allocate(max(n_in, n_out))
+        weight_gradient = Matrix.of(self._gradients[layer.weight])
+        tape.call(kernels.sum_rows, out.gradient, self._gradients[layer.bias], self._samples, n_out)
+        if n_in <= 24 or (inputs.gradient is None and self._network.one_hot):
+            # Here the inputs have the fewer non-zeros, so they go on the left.
+            transposed = Matrix.of(allocate(n_in, n_out))
+            tape.product(values.T, slopes, transposed, start=zeros)
+            tape.copy(transposed.T, weight_gradient)
+        else:
+            tape.product(slopes.T, values, weight_gradient, start=zeros)
+        if inputs.gradient is not None:
+            tape.product(slopes, Matrix.of(weight), Matrix.of(inputs.gradient), start=zeros)
+        return out
+
+    def _prepare_convolution(
+        self, layer: nn.Conv2d, inputs: Signal
+    ) -> tuple[Matrix, np.ndarray, Matrix, Signal]:
+        """The input's patches, the weights' columns in patch order, the weights so ordered, and the output."""
+        assert inputs.layout is not None
+        (height, width), (down, across) = layer.kernel_size, layer.stride
+        _, rows, columns = inputs.layout.shape
+        corners = inputs.layout[0, : rows - height + 1 : down, : columns - width + 1 : across]
+        within = inputs.layout[:, :height, :width].ravel()
+        order = np.argsort(within)
+        firsts = np.arange(self._samples)[:, None] * inputs.values.shape[1]
+        patches = Matrix(inputs.values, (firsts + corners.ravel()).ravel(), within[order])
+
+        weights = Matrix.of(allocate(len(order), layer.out_channels))
+        self.forward.copy(_filters(memory_of(layer.weight), order), weights.T)
+        channels_last = np.arange(corners.size * layer.out_channels).reshape(*corners.shape, -1)
+        return patches, order, weights, self._new_signal(channels_last.size, channels_last.transpose(2, 0, 1))
+
+    def _convolution(self, layer: nn.Conv2d, inputs: Signal) -> Signal:
+        patches, order, weights, out = self._prepare_convolution(layer, inputs)
+        self.forward.product(patches, weights, _by_pixel(out.values, layer), start=memory_of(layer.bias))
+        if out.gradient is None or inputs.gradient is None:
+            return out
+
+        tape, slopes = self._backward_step(), _by_pixel(out.gradient, layer)
+        weight_gradient = allocate(layer.out_channels, len(order))
+        tape.call(
+            kernels.sum_rows,
+            out.gradient,
+            self._gradients[layer.bias],
+            *map(len, (slopes.rows, slopes.columns)),
+        )
+        tape.call(kernels.clear, weight_gradient, weight_gradient.size)
+        tape.product(slopes.T, patches, Matrix.of(weight_gradient))
+        tape.copy(Matrix.of(weight_gradient), _filters(self._gradients[layer.weight], order))
+        tape.call(kernels.clear, inputs.gradient, inputs.gradient.size)
+        tape.product(slopes, weights.T, replace(patches, data=inputs.gradient))
+        return out
+
+    def _first_convolution(self, layer: nn.Conv2d, images: Signal) -> Signal:
+        """conv(image) = conv(background) + conv(image - background), and the difference is mostly zeros."""
+        layout, size = _cell_layout(images.values.shape[1:], layer.stride), images.values[0].size
+        stride, places = int(layout.max()) + 1, layout.ravel().astype(np.int64)
+        background, votes, black = np.zeros((3, size), np.uint8)
+        differences, scenery = allocate(self._samples, stride), allocate(1, stride)
+        self.forward.call(kernels.find_background, images.values, background, votes, self._samples, size)
+        for source, base, rows in ((images.values, background, differences), (background, black, scenery)):
+            arguments = (source, base, rows, places, len(rows), size, stride)
+            self.forward.call(kernels.subtract_background, *arguments, real=self._network.pixel_scale)
+
+        patches, order, weights, out = self._prepare_convolution(layer, Signal(differences, layout=layout))
+        width, n_pixels = out.values.shape[1], len(patches.rows) // self._samples
+        scenery_patches, shared = Matrix(scenery, patches.rows[:n_pixels], patches.columns), allocate(width)
+        self.forward.product(scenery_patches, weights, _by_pixel(shared, layer), start=memory_of(layer.bias))
+        self.forward.call(kernels.repeat, out.values, shared, width, self._samples)
+        self.forward.product(patches, weights, _by_pixel(out.values, layer))
+        if out.gradient is None:
+            return out
+
+        tape, weight_gradient = self._backward_step(), Matrix.of(allocate(len(order), layer.out_channels))
+        tape.call(kernels.sum_rows, out.gradient, shared, self._samples, width)
+        tape.call(kernels.sum_rows, shared, self._gradients[layer.bias], n_pixels, layer.out_channels)
+        tape.product(
+            scenery_patches.T, _by_pixel(shared, layer), weight_gradient, allocate(layer.out_channels)
+        )
+        tape.product(patches.T, _by_pixel(out.gradient, layer), weight_gradient)
+        tape.copy(weight_gradient.T, _filters(self._gradients[layer.weight], order))
+        return out
+
+    def _flatten(self, images: Signal) -> Signal:
+        assert images.layout is not None
+        out = self._new_signal(images.layout.size)
+        channels_first = replace(Matrix.of(images.values), columns=images.layout.ravel())
+        self.forward.copy(channels_first, Matrix.of(out.values))
+        if out.gradient is not None and images.gradient is not None:
+            self._backward_step().copy(Matrix.of(out.gradient), replace(channels_first, data=images.gradient))
+        return out
+
+    def _layer_norm(self, layer: nn.LayerNorm, inputs: Signal) -> Signal:
+        shape, weight, scales = inputs.values.shape, memory_of(layer.weight), allocate(self._samples)
+        out = Signal(allocate(*shape), inputs.gradient)
+        arguments = (inputs.values, out.values, scales, weight, memory_of(layer.bias), *shape)
+        self.forward.call(kernels.layer_norm, *arguments, real=layer.eps)
+        if out.gradient is not None:
+            tape, weight_gradient = self._backward_step(), self._gradients[layer.weight]
+            tape.call(kernels.sum_rows, out.gradient, self._gradients[layer.bias], *shape)
+            tape.call(
+                kernels.layer_norm_backward,
+                out.gradient,
+                inputs.values,
+                scales,
+                weight,
+                weight_gradient,
+                *shape,
+            )
+        return out
+
+    def _activate(self, layer: nn.Module, signal: Signal) -> None:
+        values = signal.values
+        if isinstance(layer, nn.ReLU):
+            self.forward.call(kernels.relu, values, values.size)
+            backward, kept = kernels.relu_backward, values
+        else:
+            backward, kept = kernels.multiply, allocate(values.size)
+            kind, setting = (
+                _ACTIVATIONS[type(layer)],
+                getattr(layer, "negative_slope", getattr(layer, "alpha", 0)),
+            )
+            self.forward.call(kernels.activate, values, kept, values.size, kind, real=setting)
+        if signal.gradient is not None:
+            self._backward_step().call(backward, signal.gradient, kept, values.size)
+
+    def _dueling(self, trunk: Signal) -> Signal:
+        branch = trunk
+        if trunk.gradient is not None:
+            branch = replace(trunk, gradient=allocate(*trunk.gradient.shape))
+            scale = self._network.trunk_gradient_scale
+            self._backward_step().call(
+                kernels.add, trunk.gradient, branch.gradient, trunk.values.size, real=scale
+            )
+        value_stream, advantage_stream = self._network.streams
+        value, q = self._stack(value_stream, branch), self._stack(advantage_stream, trunk)
+        self.forward.call(kernels.dueling, value.values, q.values, *q.values.shape)
+        if q.gradient is not None:
+            self._backward_step().call(kernels.dueling_backward, value.gradient, q.gradient, *q.values.shape)
+        return q
+
+
+def _filters(weight: np.ndarray, order: np.ndarray) -> Matrix:
+    return replace(Matrix.of(weight.reshape(len(weight), -1)), columns=order)
+
+
+def _by_pixel(images: np.ndarray, layer: nn.Conv2d) -> Matrix:
+    return Matrix.of(images.reshape(-1, layer.out_channels))
+
+
+def _cell_layout(shape: tuple[int, ...], stride: tuple[int, ...]) -> np.ndarray:
+    """Keep each stride-sized cell of an image together, so that a patch is a few long runs of memory."""
+    (channels, rows, columns), (down, across) = shape, stride
+    channel, y, x = np.indices(shape)
+    cell = y // down * -(-columns // across) + x // across
+    return ((cell * channels + channel) * down + y % down) * across + x % across

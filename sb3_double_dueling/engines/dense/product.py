@@ -1,0 +1,134 @@
+"""A matrix product that skips the zeros of its left factor.
+
+ReLU zeroes half or more of the activations and of their gradients, and one-hot inputs and game frames are
+emptier still. BLAS multiplies those zeros; this visits the set bits of a mask instead.
+
+A matrix is described by four integers: the address of its data, the addresses of its row and column offsets
+(element i, j lies at ``data + rows[i] + columns[j]``, in bytes), and whether it is stored transposed.
+The patches of a convolution are such a matrix, so they are never copied out.
+"""
+
+from sb3_double_dueling.engines.dense.simd import (
+    LANES,
+    floats,
+    integers,
+    load,
+    load_masked,
+    lowest_bit,
+    multiply_add,
+    nonzero_lanes,
+    store,
+    transpose_8x8,
+)
+from sb3_double_dueling.jit import kernel
+
+#: Rows of the left factor that share one fetch of a tile of the right factor.
+MAX_ROWS = 256
+_ROW_BYTES = 4 * LANES
+_TILE_BYTES = LANES * _ROW_BYTES
+SCRATCH_FLOATS = 3 * LANES * LANES + 4 * MAX_ROWS
+
+
+@kernel
+def _load_first(address: int, count: int) -> object:
+    return load(address) if count == LANES else load_masked(address, (1 << count) - 1)
+
+
+@kernel
+def _fetch(tile: int, spare: int, matrix: int, top: int, bottom: int, left: int, right: int) -> None:
+    """Copy a block into a tile that stays in the L1 cache, with zeros to the right of it."""
+    fields = integers(matrix)
+    data, rows, columns = fields[0], integers(fields[1]), integers(fields[2])
+    height, width = bottom - top, right - left
+    if not fields[3]:
+        for row in range(height):
+            store(tile + row * _ROW_BYTES, _load_first(data + rows[top + row] + columns[left], width))
+        return
+    for column in range(LANES):
+        source = data + rows[top] + columns[min(left + column, right - 1)]
+        store(spare + column * _ROW_BYTES, _load_first(source, height if column < width else 0))
+    for row in range(0, height, 8):
+        for column in range(0, LANES, 8):
+            transpose_8x8(spare + column * _ROW_BYTES + 4 * row, tile + row * _ROW_BYTES + 4 * column)
+
+
+@kernel
+def product(
+    left: int,
+    right: int,
+    out: int,
+    start: int,
+    row_cuts: int,
+    inner_cuts: int,
+    column_cuts: int,
+    scratch: int,
+) -> None:
+    """``out = start + left @ right``, where ``start`` is one row; ``out += left @ right`` if it is null.
+
+    Each list of cuts holds its number of blocks, then their bounds. Rows of ``out`` are written a whole vector
+    at a time, so ``out`` must be followed by one vector of spare memory.
+    """
+    right_tile, left_tile, spare = scratch, scratch + _TILE_BYTES, scratch + 2 * _TILE_BYTES
+    masks, sources = integers(spare + _TILE_BYTES), integers(spare + _TILE_BYTES + 8 * MAX_ROWS)
+    left_fields, out_fields = integers(left), integers(out)
+    left_rows, left_columns = integers(left_fields[1]), integers(left_fields[2])
+    out_rows, out_columns = integers(out_fields[1]), integers(out_fields[2])
+    row_bounds, inner_bounds, column_bounds = integers(row_cuts), integers(inner_cuts), integers(column_cuts)
+
+    for row_block in range(1, row_bounds[0] + 1):
+        top, bottom = row_bounds[row_block], row_bounds[row_block + 1]
+        for inner_block in range(1, inner_bounds[0] + 1):
+            first, last = inner_bounds[inner_block], inner_bounds[inner_block + 1]
+            if left_fields[3]:
+                _fetch(left_tile, spare, left, top, bottom, first, last)
+            any_nonzero = 0
+            for row in range(bottom - top):
+                in_place = left_fields[0] + left_rows[top + row] + left_columns[first]
+                source = left_tile + row * _ROW_BYTES if left_fields[3] else in_place
+                mask = nonzero_lanes(_load_first(source, last - first))
+                sources[row], masks[row] = source, mask
+                any_nonzero |= mask
+            starting = start != 0 and inner_block == 1
+            if not (starting or any_nonzero):
+                continue
+            # Right to left: a narrow last block spills into the next row, whose own start comes after.
+            for column_block in range(column_bounds[0], 0, -1):
+                begin, end = column_bounds[column_block], column_bounds[column_block + 1]
+                _fetch(right_tile, spare, right, first, last, begin, end)
+                if starting:
+                    store(spare, _load_first(start + 4 * begin, end - begin))
+                out_column = out_fields[0] + out_columns[begin]
+                for row in range(bottom - top):
+                    mask = masks[row]
+                    if mask or starting:
+                        destination, factors = out_column + out_rows[top + row], floats(sources[row])
+                        total = load(spare if starting else destination)
+                        while mask:
+                            lane = lowest_bit(mask)
+                            mask &= mask - 1
+                            total = multiply_add(factors[lane], load(right_tile + lane * _ROW_BYTES), total)
+                        store(destination, total)
+
+
+@kernel
+def dot_products(inputs: int, weight: int, bias: int, out: int, samples: int, n_in: int, n_out: int) -> None:
+    """``out = inputs @ weight.T + bias`` without tiles, which do not pay for few samples or few outputs."""
+    for unit in range(n_out):
+        weights = floats(weight + 4 * unit * n_in)
+        for sample in range(samples):
+            values = floats(inputs + 4 * sample * n_in)
+            total = floats(bias)[unit]
+            for index in range(n_in):
+                total += values[index] * weights[index]
+            floats(out)[sample * n_out + unit] = total
+
+
+@kernel
+def copy(source: int, destination: int, n_rows: int, n_columns: int) -> None:
+    """Copy between two matrices of any layout."""
+    origin, target = integers(source), integers(destination)
+    origin_columns, target_columns = integers(origin[2]), integers(target[2])
+    for row in range(n_rows):
+        read, write = origin[0] + integers(origin[1])[row], target[0] + integers(target[1])[row]
+        for column in range(n_columns):
+            floats(write + target_columns[column])[0] = floats(read + origin_columns[column])[0]

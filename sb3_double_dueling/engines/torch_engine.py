@@ -1,0 +1,126 @@
+"""The torch engine: any network, optimizer and device. It is the reference for the dense engine."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.utils import obs_as_tensor, polyak_update
+from stable_baselines3.dqn.policies import DQNPolicy
+from torch.optim.adam import adam
+
+from sb3_double_dueling.engines.adam import adam_state, is_plain_adam
+from sb3_double_dueling.engines.base import Engine
+from sb3_double_dueling.networks import NatureConvolutions
+
+
+class TorchEngine(Engine):
+    """:param reason: why the dense engine is not used"""
+
+    name = "torch"
+
+    def __init__(self, policy: DQNPolicy, precision: str, reason: str) -> None:
+        self.reason = reason
+        self._policy, self._device, self._bf16 = policy, policy.device, precision == "bf16"
+        # Faster convolutions, but a custom extractor's `view` would fail on their output.
+        self._channels_last = type(policy.q_net.features_extractor) in (NatureCNN, NatureConvolutions)
+        self._q_values = th.empty(0)
+
+    def can_act(self, policy: DQNPolicy) -> bool:
+        return policy is self._policy and policy.device == self._device
+
+    def can_learn(self, policy: DQNPolicy) -> bool:
+        return self.can_act(policy)
+
+    def warm_up(self) -> None:
+        """Nothing is compiled."""
+
+    def from_numpy(self, arrays: Any) -> Any:
+        # Images stay bytes until the network scales them on the device.
+        device = self._device
+        return arrays.convert(
+            lambda array: th.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+        )
+
+    def from_torch(self, tensors: Any) -> Any:
+        return tensors.convert(lambda tensor: tensor.to(self._device))
+
+    def to_numpy(self, array: th.Tensor) -> np.ndarray:
+        return array.numpy(force=True)
+
+    def means(self, rows: list[th.Tensor]) -> np.ndarray:
+        return self.to_numpy(th.stack(rows).mean(1)).astype(np.float64)
+
+    def _evaluate(self, network: th.nn.Module, observations: Any) -> th.Tensor:
+        if self._channels_last:
+            observations = observations.contiguous(memory_format=th.channels_last)
+        if not self._bf16:
+            return network(observations)
+        with th.autocast(self._device.type, th.bfloat16):
+            return network(observations).float()
+
+    def _set_training_mode(self, mode: bool) -> None:
+        if self._policy.q_net.training != mode:  # setting it walks every module
+            self._policy.set_training_mode(mode)
+
+    def predict(self, observations: Any) -> np.ndarray:
+        return self.to_numpy(self.online_q(obs_as_tensor(observations, self._device)))
+
+    def online_q(self, observations: Any) -> th.Tensor:
+        self._set_training_mode(False)
+        with th.no_grad():
+            return self._evaluate(self._policy.q_net, observations)
+
+    def target_q(self, observations: Any) -> th.Tensor:
+        with th.no_grad():
+            return self._evaluate(self._policy.q_net_target, observations)
+
+    def forward(self, observations: Any) -> th.Tensor:
+        self._set_training_mode(True)
+        self._q_values = self._evaluate(self._policy.q_net, observations)
+        return self._q_values.detach()
+
+    def step(self, actions: th.Tensor, slopes: th.Tensor, max_grad_norm: float | None) -> None:
+        optimizer, parameters = self._policy.optimizer, list(self._policy.q_net.parameters())
+        gradient = th.zeros_like(self._q_values)
+        gradient.scatter_(1, actions[:, None], slopes[:, None].to(gradient.dtype))
+        optimizer.zero_grad()
+        self._q_values.backward(gradient)
+        if max_grad_norm is not None:
+            on_cpu = self._device.type == "cpu"
+            th.nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True if on_cpu else None)
+        if is_plain_adam(optimizer, parameters) and all(map(_fusable, parameters)):
+            _fused_adam_step(optimizer)
+        else:
+            optimizer.step()
+
+    def update_target(self, tau: float) -> None:
+        polyak_update(self._policy.q_net.parameters(), self._policy.q_net_target.parameters(), tau)
+
+
+def _fusable(parameter: th.Tensor) -> bool:
+    gradient = parameter.grad
+    dense = gradient is not None and not gradient.is_sparse and gradient.is_contiguous()
+    return dense and parameter.is_cpu and parameter.is_contiguous() and parameter.dtype == th.float32
+
+
+def _fused_adam_step(optimizer: th.optim.Optimizer) -> None:
+    """One pass over memory instead of eight. Setting ``fused`` on the optimizer would end up in saved files."""
+    group = optimizer.param_groups[0]
+    parameters = group["params"]
+    states = adam_state(optimizer).values()
+    with th.no_grad():
+        adam(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            [state["step"] for state in states],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{name: group[name] for name in ("lr", "eps", "weight_decay", "decoupled_weight_decay")},
+        )

@@ -1,0 +1,123 @@
+"""The Q-networks: SB3's single stream with LayerNorm and offset spaces, and the dueling network."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN, create_mlp
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.dqn import policies as stock
+from torch import nn
+
+
+def has_offset(space: spaces.Space) -> bool:
+    """Whether a discrete space, or one in a Dict, starts somewhere else than at 0."""
+    if isinstance(space, spaces.Dict):
+        return any(map(has_offset, space.values()))
+    return bool(np.any(getattr(space, "start", 0)))
+
+
+def _from_zero(observations: Any, space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _from_zero(part, space[key]) for key, part in observations.items()}
+    return (
+        observations - th.as_tensor(space.start, device=observations.device)
+        if has_offset(space)
+        else observations
+    )
+
+
+class NatureConvolutions(NatureCNN):
+    """The three convolutions of SB3's ``NatureCNN`` without its dense layer, so that streams can split there."""
+
+    def __init__(self, observation_space: spaces.Space, normalized_image: bool = False) -> None:
+        super().__init__(observation_space, features_dim=1, normalized_image=normalized_image)
+        self._features_dim = int(self.linear[0].in_features)  # type: ignore[arg-type]
+        self.linear = nn.Sequential()
+
+
+class QNetwork(stock.QNetwork):
+    """SB3's Q-network, for discrete spaces that start anywhere.
+
+    :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
+    """
+
+    def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.layer_norm = layer_norm
+        self._offset_observations = has_offset(self.observation_space)
+        if layer_norm:
+            self.q_net = self._make_mlp(self.features_dim, self.net_arch, int(self.action_space.n))
+            for module in self.features_extractor.modules():
+                if type(module) is NatureCNN and len(module.linear) == 2:
+                    module.linear.insert(1, nn.LayerNorm(module.features_dim))
+
+    def _make_mlp(self, n_inputs: int, hidden: list[int], n_outputs: int) -> nn.Sequential:
+        norms: list[type[nn.Module]] = [nn.LayerNorm] if self.layer_norm else []
+        return nn.Sequential(
+            *create_mlp(n_inputs, n_outputs, hidden, self.activation_fn, post_linear_modules=norms)
+        )
+
+    def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
+        if self._offset_observations:
+            obs = _from_zero(obs, self.observation_space)
+        return super().extract_features(obs, features_extractor)
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
+        return super()._predict(observation, deterministic) + int(self.action_space.start)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm}
+
+
+class _ScaleGradient(th.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: th.Tensor, scale: float) -> th.Tensor:
+        ctx.scale = scale
+        return features.view_as(features)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: th.Tensor) -> tuple[th.Tensor, None]:  # type: ignore[override]
+        return gradient * ctx.scale, None
+
+
+class DuelingQNetwork(QNetwork):
+    """Q = V + A - mean(A), from two streams on a shared trunk (Wang et al. 2016).
+
+    :param net_arch: hidden layers of the trunk, after the features extractor
+    :param stream_arch: hidden layers of each stream
+    :param trunk_gradient_scale: factor on the gradient that the streams send into the trunk
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        stream_arch: list[int] | None = None,
+        trunk_gradient_scale: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.stream_arch, self.trunk_gradient_scale = stream_arch or [], trunk_gradient_scale
+        self.trunk = self.q_net[:-1]
+        del self.q_net
+        width = self.net_arch[-1] if self.net_arch else self.features_dim
+        self.value_net = self._make_mlp(width, self.stream_arch, 1)
+        self.advantage_net = self._make_mlp(width, self.stream_arch, int(self.action_space.n))
+
+    def value_and_advantages(self, obs: PyTorchObs) -> tuple[th.Tensor, th.Tensor]:
+        """V, of shape ``(batch, 1)``, and A less its mean over the actions. Their sum is Q."""
+        features = self.trunk(self.extract_features(obs, self.features_extractor))
+        if self.trunk_gradient_scale != 1 and self.training and features.requires_grad:
+            features = _ScaleGradient.apply(features, self.trunk_gradient_scale)
+        # In float32 under autocast too, where adding V would round the advantages away.
+        value, advantages = self.value_net(features).float(), self.advantage_net(features).float()
+        return value, advantages - advantages.mean(dim=1, keepdim=True)
+
+    def forward(self, obs: PyTorchObs) -> th.Tensor:
+        value, advantages = self.value_and_advantages(obs)
+        return value + advantages
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        own = {"stream_arch": self.stream_arch, "trunk_gradient_scale": self.trunk_gradient_scale}
+        return super()._get_constructor_parameters() | own

@@ -1,0 +1,121 @@
+"""Checking a model's options, so that a bad one fails at once and by name."""
+
+import math
+import warnings
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
+
+from sb3_double_dueling.learning_rule import LOSSES
+
+#: The lowest value of each option that counts something.
+_COUNTS = {
+    "buffer_size": 1,
+    "learning_starts": 0,
+    "batch_size": 1,
+    "gradient_steps": -1,
+    "n_steps": 1,
+    "target_update_interval": 1,
+}
+_SHARES = (
+    "gamma",
+    "tau",
+    "exploration_initial_eps",
+    "exploration_final_eps",
+    "prioritized_replay_alpha",
+    "prioritized_replay_beta",
+)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _require(model: Any, name: str, allowed: str, test: Callable[[Any], bool]) -> None:
+    value = getattr(model, name)
+    if not test(value):
+        raise ValueError(f"`{name}` must be {allowed}, not {value!r}.")
+
+
+def as_count(name: str, value: Any, lowest: int) -> int:
+    """The value as an int. A whole float such as 1e5 counts."""
+    if not (_is_number(value) and math.isfinite(value) and value == int(value) and value >= lowest):
+        raise ValueError(f"`{name}` must be a whole number of {lowest} or more, not {value!r}.")
+    return int(value)
+
+
+def check_options(model: Any) -> None:
+    """Raise ValueError for a bad option, and turn counts into ints."""
+    for name, lowest in _COUNTS.items():
+        setattr(model, name, as_count(name, getattr(model, name), lowest))
+    for name in _SHARES:
+        _require(model, name, "a number from 0 to 1", lambda x: _is_number(x) and 0 <= x <= 1)
+    for name in ("layer_norm", "prioritized_replay"):
+        _require(model, name, "True or False", lambda x: isinstance(x, bool | np.bool_))
+    for name, allowed, test in (
+        ("exploration_fraction", "a number of 0 or more", lambda x: _is_number(x) and x >= 0),
+        ("exploration_decay", "None or in (0, 1]", lambda x: x is None or (_is_number(x) and 0 < x <= 1)),
+        (
+            "max_grad_norm",
+            "a number above 0, or None for no clipping",
+            lambda x: x is None or (_is_number(x) and x > 0),
+        ),
+        (
+            "learning_rate",
+            "a schedule or a number of 0 or more",
+            lambda x: callable(x) or (_is_number(x) and 0 <= x < math.inf),
+        ),
+        ("loss", " or ".join(map(repr, LOSSES)), lambda x: isinstance(x, str) and x in LOSSES),
+        ("precision", "'fp32' or 'bf16'", lambda x: x in ("fp32", "bf16")),
+        ("policy_kwargs", "a dict", lambda x: isinstance(x, dict)),
+    ):
+        _require(model, name, allowed, test)
+    for name in ("net_arch", "stream_arch"):
+        widths = model.policy_kwargs.get(name)
+        if isinstance(widths, list | tuple):
+            for width in widths:
+                as_count(f"policy_kwargs['{name}']: each width", width, 1)
+    model.train_freq = _as_train_freq(model.train_freq)
+    if model.train_freq.unit == TrainFrequencyUnit.EPISODE and model.n_envs > 1:
+        raise ValueError(f"`train_freq` can count episodes only with one env, not with {model.n_envs}.")
+
+
+def _as_train_freq(value: Any) -> TrainFreq:
+    count, unit = value if isinstance(value, tuple | list) and len(value) == 2 else (value, "step")
+    if unit not in ("step", "episode", *TrainFrequencyUnit):
+        raise ValueError(f"The unit of `train_freq` must be 'step' or 'episode', not {unit!r}.")
+    return TrainFreq(as_count("train_freq", count, 1), TrainFrequencyUnit(unit))
+
+
+def has_bf16(device: th.device) -> bool:
+    if device.type == "cuda":
+        return th.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and (th.cpu._is_avx512_bf16_supported() or th.cpu._is_amx_tile_supported())
+
+
+def check_precision(precision: str, device: th.device) -> None:
+    if precision == "bf16" and not has_bf16(device):
+        raise ValueError(
+            f"`precision='bf16'` needs bfloat16 arithmetic, which this {device.type} device lacks (a CPU needs "
+            "AVX512-BF16 or AMX, a GPU compute capability 8.0). Use precision='fp32'."
+        )
+
+
+def warn_if_double_is_void(model: Any) -> None:
+    """With a fresh copy before every update, the two networks agree and the double target is the max."""
+    steps, unit = model.train_freq
+    steps = steps if unit == TrainFrequencyUnit.STEP else 1
+    one_update = model.gradient_steps == 1 or (
+        model.gradient_steps == -1 and unit == TrainFrequencyUnit.STEP and steps * model.n_envs == 1
+    )
+    if model.tau == 1 and one_update and max(model.target_update_interval // model.n_envs, 1) <= steps:
+        warnings.warn(
+            f"With tau=1, gradient_steps=1 and target_update_interval={model.target_update_interval}, the target "
+            "network is a fresh copy at every update, so Double DQN equals vanilla DQN. Raise "
+            "target_update_interval above train_freq times the number of envs, or lower tau.",
+            stacklevel=2,
+        )

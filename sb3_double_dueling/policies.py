@@ -1,0 +1,125 @@
+"""The dueling policies, and single-stream twins of SB3's for what those cannot do."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.dqn import policies as stock
+from torch import nn
+
+from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork
+
+
+class MlpPolicy(stock.DQNPolicy):
+    """SB3's ``MlpPolicy``, for discrete spaces that start anywhere.
+
+    :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
+    """
+
+    _network_class: type[QNetwork] = QNetwork
+
+    def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any) -> None:
+        self.layer_norm = layer_norm
+        super().__init__(*args, **kwargs)
+
+    def _network_options(self) -> dict[str, Any]:
+        return {"layer_norm": self.layer_norm}
+
+    def make_q_net(self) -> QNetwork:
+        arguments = self._update_features_extractor(self.net_args, features_extractor=None)
+        return self._network_class(**arguments, **self._network_options()).to(self.device)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | self._network_options()
+
+
+class CnnPolicy(MlpPolicy, stock.CnnPolicy):
+    """The same for SB3's ``CnnPolicy``."""
+
+
+class MultiInputPolicy(MlpPolicy, stock.MultiInputPolicy):
+    """The same for SB3's ``MultiInputPolicy``."""
+
+
+class DuelingMlpPolicy(MlpPolicy):
+    """A dueling network. It takes the arguments of SB3's ``MlpPolicy``, whose ``net_arch`` sizes the trunk.
+
+    :param stream_arch: hidden layers of the value stream and of the advantage stream; none by default
+    :param trunk_gradient_scale: factor on the gradient that the streams send into the trunk
+    :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
+    """
+
+    q_net: DuelingQNetwork
+    _network_class = DuelingQNetwork
+
+    def __init__(
+        self,
+        *args: Any,
+        stream_arch: list[int] | None = None,
+        trunk_gradient_scale: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        self.stream_arch, self.trunk_gradient_scale = stream_arch, trunk_gradient_scale
+        super().__init__(*args, **kwargs)
+
+    def _network_options(self) -> dict[str, Any]:
+        own = {"stream_arch": self.stream_arch, "trunk_gradient_scale": self.trunk_gradient_scale}
+        return super()._network_options() | own
+
+    def predict_value_and_advantages(
+        self, observation: np.ndarray | dict[str, np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """V, and A less its mean, for one observation or a batch. Q is ``V[..., None] + A``."""
+        self.set_training_mode(False)
+        tensor, is_batch = self.obs_to_tensor(observation)
+        with th.no_grad():
+            value, advantages = (part.cpu().numpy() for part in self.q_net.value_and_advantages(tensor))
+        return (value[:, 0], advantages) if is_batch else (value[0, 0], advantages[0])
+
+
+class DuelingCnnPolicy(DuelingMlpPolicy):
+    """The network of Wang et al. (2016): two 512-unit streams from the third convolution.
+
+    The gradient that enters the convolutions is scaled by 1/sqrt(2). ``features_dim`` among the
+    ``features_extractor_kwargs`` sizes the streams, since they take the place of that layer of ``NatureCNN``.
+    With another extractor, the defaults are those of ``DuelingMlpPolicy``.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        net_arch: list[int] | None = None,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        features_extractor_class: type[BaseFeaturesExtractor] = NatureConvolutions,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if features_extractor_class is NatureConvolutions:
+            features_extractor_kwargs = dict(features_extractor_kwargs or {})
+            width = features_extractor_kwargs.pop("features_dim", 512)
+            # SB3's `net_arch` follows the 512-unit layer, which is in the streams here.
+            if kwargs.get("stream_arch") is None:
+                kwargs["stream_arch"], net_arch = [width, *(net_arch or [])], []
+            kwargs.setdefault("trunk_gradient_scale", 1 / math.sqrt(2))
+            net_arch = net_arch or []
+        extractor = (features_extractor_class, features_extractor_kwargs)
+        super().__init__(
+            observation_space, action_space, lr_schedule, net_arch, activation_fn, *extractor, **kwargs
+        )
+
+
+class DuelingMultiInputPolicy(DuelingMlpPolicy, stock.MultiInputPolicy):
+    """``DuelingMlpPolicy`` on SB3's ``CombinedExtractor``, for Dict observations."""
+
+
+_STOCK = (stock.MlpPolicy, stock.CnnPolicy, stock.MultiInputPolicy)
+_SINGLE_STREAM = (MlpPolicy, CnnPolicy, MultiInputPolicy)
+_DUELING = (DuelingMlpPolicy, DuelingCnnPolicy, DuelingMultiInputPolicy)
+SINGLE_STREAM_TWINS: dict[type, type[MlpPolicy]] = dict(zip(_STOCK, _SINGLE_STREAM, strict=True))
+DUELING_TWINS: dict[type, type[MlpPolicy]] = dict(zip(_STOCK + _SINGLE_STREAM, _DUELING * 2, strict=True))

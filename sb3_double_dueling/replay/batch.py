@@ -1,0 +1,32 @@
+"""A batch of transitions as the learning rule reads it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sb3_double_dueling.learning_rule import Array
+
+
+def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
+    """Apply a function to an array, or to each array of a Dict observation."""
+    if isinstance(observations, dict):
+        return {key: function(part) for key, part in observations.items()}
+    return function(observations)
+
+
+class Batch(NamedTuple):
+    """All but the observations have the shape ``(batch,)``."""
+
+    observations: Array | dict[str, Array]
+    #: Counted from 0, wherever the action space starts.
+    actions: Array
+    #: The discounted sum over the n-step window.
+    rewards: Array
+    #: The state after the window.
+    next_observations: Array | dict[str, Array]
+    #: gamma ** (steps in the window), and 0 where the episode terminated.
+    discounts: Array
+    #: Importance weights under prioritized replay.
+    weights: Array | None = None
+
+    def convert(self, function: Callable[[Any], Any]) -> "Batch":
+        return Batch(*[None if field is None else map_observations(function, field) for field in self])

@@ -1,0 +1,212 @@
+"""The default replay buffer: storage, n-step windows and priorities behind SB3's interface."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, NStepReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_double_dueling.files import NewerFormat
+from sb3_double_dueling.replay.batch import Batch
+from sb3_double_dueling.replay.storage import make_storage
+
+if TYPE_CHECKING:
+    from sb3_double_dueling.replay.priorities import Priorities
+
+FORMAT_VERSION = 1
+
+
+@cache
+def _window_kernel() -> Callable[..., None]:
+    from sb3_double_dueling.replay.windows import follow_windows
+
+    return follow_windows
+
+
+class CompactReplayBuffer(NStepReplayBuffer):
+    """Keeps each frame once, makes n-step returns for any observation space, and can sample by priority.
+
+    It takes the arguments of SB3's ``NStepReplayBuffer``. ``optimize_memory_usage`` has nothing left to save.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+    ) -> None:
+        # The classes in between would allocate every observation twice.
+        BaseBuffer.__init__(
+            self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
+        )
+        self.format_version = FORMAT_VERSION
+        self.optimize_memory_usage = optimize_memory_usage
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps, self.gamma = n_steps, gamma
+        self.priorities: Priorities | None = None
+
+        rows = (self.buffer_size, n_envs)
+        self._is_dict = isinstance(observation_space, spaces.Dict)
+        self._storages = {
+            key: make_storage((*rows, *shape), np.dtype(space.dtype))
+            for (key, shape), space in zip(self._parts(self.obs_shape).items(), self._spaces(), strict=True)
+        }
+        self.actions = np.zeros((*rows, 1), np.int64)
+        self.rewards, self.dones, self.timeouts = (np.zeros(rows, np.float32) for _ in range(3))
+        #: Whether the env's next slot holds the step that followed.
+        self.continues = np.zeros(rows, bool)
+        self._trajectories_open = False
+
+    def _parts(self, observations: Any) -> Any:
+        return observations if self._is_dict else {"": observations}
+
+    def _whole(self, parts: dict[str, Any]) -> Any:
+        return parts if self._is_dict else parts[""]
+
+    def _spaces(self) -> list[spaces.Space]:
+        return list(self._parts(self.observation_space).values())
+
+    @property
+    def observations(self) -> Any:  # type: ignore[override]
+        return self._whole({key: storage.observations for key, storage in self._storages.items()})
+
+    @property
+    def next_observations(self) -> Any:  # type: ignore[override]
+        return self._whole({key: storage.next_observations for key, storage in self._storages.items()})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format_version"] > FORMAT_VERSION:
+            raise NewerFormat(f"replay format {state['format_version']}", FORMAT_VERSION)
+        self.__dict__.update(state)
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict],
+    ) -> None:
+        slot, obs, next_obs = self.pos, self._parts(obs), self._parts(next_obs)
+        self.continues[slot - 1] = self._trajectories_open
+        for key, storage in self._storages.items():
+            for env in storage.add(slot, self._by_env(obs[key]), self._by_env(next_obs[key])):
+                self.continues[slot - 1, env] = False
+        self.continues[slot] = False
+        self._trajectories_open = True
+        self.actions[slot] = np.asarray(action).reshape(-1, 1)
+        self.rewards[slot], self.dones[slot] = reward, done
+        if self.handle_timeout_termination:
+            self.timeouts[slot] = [info.get("TimeLimit.truncated", False) for info in infos]
+        if self.priorities is not None:
+            self.priorities.add(slot * self.n_envs, self.n_envs)
+        self.pos = (slot + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+
+    def _by_env(self, observations: Any) -> np.ndarray:
+        """As in SB3, one env's observation may come without its leading axis."""
+        observations = np.asarray(observations)
+        return observations if observations.shape[:1] == (self.n_envs,) else observations[None]
+
+    def end_trajectories(self) -> None:
+        """What is added next does not go on from what was added last, even if the observations agree."""
+        self._trajectories_open = False
+
+    def reset(self) -> None:
+        super().reset()
+        self.end_trajectories()
+        if self.priorities is not None:
+            alpha, self.priorities = self.priorities.alpha, None
+            self.prioritize(alpha)
+
+    def prioritize(self, alpha: float | None) -> None:
+        """Sample by priority with this exponent, or uniformly for None. A new exponent starts all equal."""
+        if alpha is None:
+            self.priorities = None
+        elif self.priorities is None or self.priorities.alpha != alpha:
+            from sb3_double_dueling.replay.priorities import Priorities
+
+            self.priorities = Priorities(self.buffer_size * self.n_envs, alpha)
+            self.priorities.add(0, self.size() * self.n_envs)
+
+    def bytes_per_transition(self) -> float:
+        scalars = (self.actions, self.rewards, self.dones, self.timeouts, self.continues)
+        tree = 0 if self.priorities is None else 16
+        observations = sum(storage.bytes_per_transition() for storage in self._storages.values())
+        return observations + sum(array.itemsize for array in scalars) + tree
+
+    def warm_up(self) -> None:
+        """Load the compiled code."""
+        positions = np.empty(0, np.int64)
+        self._gather(positions, None, None)
+        if self.priorities is not None:
+            self.priorities.update(*self.priorities.draw(np.empty(0), 1))
+
+    def draw(self, uniforms: np.ndarray, env: VecNormalize | None, beta: float) -> tuple[Batch, np.ndarray]:
+        """A transition for each random number in [0, 1), and the positions that ``priorities.update`` takes."""
+        if self.size() == 0:
+            raise ValueError("The replay buffer is empty.")
+        if self.priorities is None:
+            positions, weights = (uniforms * (self.size() * self.n_envs)).astype(np.int64), None
+        else:
+            positions, weights = self.priorities.draw(uniforms, beta)
+        return self._gather(positions, weights, env)[0], positions
+
+    def _gather(
+        self, positions: np.ndarray, weights: np.ndarray | None, env: VecNormalize | None
+    ) -> tuple[Batch, np.ndarray]:
+        """The batch that starts at these positions, and the positions where its windows end."""
+        count = len(positions)
+        window, discounts = np.zeros((2, count, self.n_steps), np.float32), np.empty(count, np.float32)
+        ends, ring = np.empty(count, np.int64), (self.rewards, self.dones, self.timeouts, self.continues)
+        _window_kernel()(positions, *ring, float(self.gamma), window, ends, discounts)
+        rewards = self._normalize_reward(window[0], env)
+        returns = rewards[:, 0] if self.n_steps == 1 else np.einsum("ij,ij->i", rewards, window[1])
+        current, following = {}, {}
+        for key, storage in self._storages.items():
+            current[key], following[key] = storage.take(positions, ends)
+        observations, next_observations = self._whole(current), self._whole(following)
+        if env is not None:
+            observations, next_observations = (
+                env.normalize_obs(observations),
+                env.normalize_obs(next_observations),
+            )
+        return Batch(
+            observations, self.actions.take(positions), returns, next_observations, discounts, weights
+        ), ends
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """A uniform sample in SB3's form, from NumPy's global generator. Training does not use that one."""
+        return BaseBuffer.sample(self, batch_size, env)
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        positions = (batch_inds * self.n_envs + np.random.randint(self.n_envs, size=len(batch_inds))).astype(
+            np.int64
+        )
+        batch, ends = self._gather(positions, None, env)
+        tensors = batch.convert(self.to_torch)
+        lengths = (ends // self.n_envs - batch_inds) % self.buffer_size + 1
+        terminated = self.dones.take(ends) * (1 - self.timeouts.take(ends))
+        discounts = (
+            self.to_torch((self.gamma**lengths).astype(np.float32))[:, None] if self.n_steps > 1 else None
+        )
+        return (DictReplayBufferSamples if self._is_dict else ReplayBufferSamples)(
+            tensors.observations,
+            tensors.actions[:, None],
+            tensors.next_observations,
+            self.to_torch(terminated)[:, None],
+            tensors.rewards[:, None],
+            discounts,
+        )

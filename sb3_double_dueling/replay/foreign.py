@@ -1,0 +1,78 @@
+"""Working with SB3's replay buffers and users' own."""
+
+import threading
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_double_dueling.replay.batch import Batch, map_observations
+from sb3_double_dueling.replay.buffer import CompactReplayBuffer
+
+STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+_global_generator_lock = threading.Lock()
+
+
+def undo_stock_choice(buffer_class: type | None, options: dict[str, Any], n_steps: int) -> dict[str, Any]:
+    """SB3 saves the buffer that it picked itself as if the user had named it. These attributes undo that."""
+    if buffer_class not in ((NStepReplayBuffer,) if n_steps > 1 else (ReplayBuffer, DictReplayBuffer)):
+        return {}
+    own_options = {name: value for name, value in options.items() if name not in ("n_steps", "gamma")}
+    return {"replay_buffer_class": None, "replay_buffer_kwargs": own_options}
+
+
+def sample_foreign(
+    buffer: ReplayBuffer, batch_size: int, env: VecNormalize | None, gamma: float, stream: np.random.Generator
+) -> Batch:
+    """A batch of tensors. These buffers draw from NumPy's global generator, so ``stream`` stands in for it."""
+    with _global_generator_lock:
+        users_generator = np.random.get_bit_generator()
+        np.random.set_bit_generator(stream.bit_generator)
+        try:
+            samples = buffer.sample(batch_size, env=env)
+        finally:
+            np.random.set_bit_generator(users_generator)
+    discounts = getattr(samples, "discounts", None)
+    discounts = (1 - samples.dones.float()) * (gamma if discounts is None else discounts)
+    actions, rewards = samples.actions.to(th.int64).reshape(-1), samples.rewards.reshape(-1)
+    return Batch(samples.observations, actions, rewards, samples.next_observations, discounts.reshape(-1))
+
+
+def bytes_per_transition(buffer: ReplayBuffer) -> float:
+    if isinstance(buffer, CompactReplayBuffer):
+        return buffer.bytes_per_transition()
+    members = [part for value in vars(buffer).values() for part in _values(value)]
+    rows = (buffer.buffer_size, buffer.n_envs)
+    return sum(
+        part[0, :1].nbytes for part in members if isinstance(part, np.ndarray) and part.shape[:2] == rows
+    )
+
+
+def _values(value: Any) -> Any:
+    return value.values() if isinstance(value, dict) else [value]
+
+
+def to_compact(stock: ReplayBuffer) -> CompactReplayBuffer:
+    """The transitions of one of SB3's own buffers, oldest first."""
+    size, space = stock.buffer_size, stock.observation_space
+    compact = CompactReplayBuffer(size * stock.n_envs, space, stock.action_space, stock.device, stock.n_envs)
+    # With this option SB3 keeps each next observation in the following slot, over the oldest observation.
+    in_one_array = stock.optimize_memory_usage
+    following = stock.observations if in_one_array else stock.next_observations
+    oldest = stock.pos - size + in_one_array if stock.full else 0
+    for slot in range(oldest, stock.pos):
+        compact.add(
+            _row(stock.observations, slot),
+            _row(following, (slot + in_one_array) % size),
+            stock.actions[slot],
+            stock.rewards[slot],
+            stock.dones[slot],
+            [{"TimeLimit.truncated": timeout} for timeout in stock.timeouts[slot]],
+        )
+    return compact
+
+
+def _row(observations: Any, slot: int) -> Any:
+    return map_observations(lambda array: array[slot], observations)

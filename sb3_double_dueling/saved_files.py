@@ -1,0 +1,71 @@
+"""Writing and reading model and replay files: SB3's formats, written safely and checked on the way in."""
+
+import io
+import json
+import os
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.save_util import json_to_data, open_path
+
+from sb3_double_dueling.files import NewerFormat, atomic_write
+
+MODEL_FORMAT_VERSION = 1
+_UNPICKLED = ("policy_class", "replay_buffer_class", "replay_buffer_kwargs", "n_steps")
+File = str | Path | io.BufferedIOBase
+
+
+@contextmanager
+def writing(path: File, suffix: str) -> Iterator[io.BufferedIOBase]:
+    """Name the file as SB3 does, but replace an old one only with a complete new one."""
+    if not isinstance(path, str | os.PathLike):
+        yield path
+        return
+    path = Path(path)
+    path = path if path.suffix else path.with_suffix(f".{suffix}")
+    if path.is_dir():
+        raise IsADirectoryError(f"Cannot save to {path}: it is a folder.")
+    with atomic_write(path) as file:
+        yield file
+
+
+@contextmanager
+def reading(path: File, suffix: str, content: str) -> Iterator[io.BufferedIOBase]:
+    """Find the file as SB3 does, and say so if it turns out to be damaged or something else."""
+    file = open_path(path, "r", suffix=suffix)
+    try:
+        yield file
+    except (zipfile.BadZipFile, pickle.UnpicklingError, json.JSONDecodeError, EOFError) as error:
+        name = getattr(file, "name", "The file")
+        raise ValueError(f"{name} is cut short, damaged or not {content}: {error}") from error
+    finally:
+        if file is not path:
+            file.close()
+
+
+def describe_model(file: io.BufferedIOBase, custom_objects: dict[str, Any] | None) -> dict[str, Any]:
+    """The saved attributes. Of those that are pickled, only the few that loading must look at are unpickled."""
+    with zipfile.ZipFile(file) as archive:
+        if not {"data", "policy.pth"} <= set(archive.namelist()):
+            raise zipfile.BadZipFile("it has no policy in it")
+        saved = json.loads(archive.read("data"))
+    if saved.get("format_version", 0) > MODEL_FORMAT_VERSION:
+        raise NewerFormat(f"model format {saved['format_version']}", MODEL_FORMAT_VERSION)
+    wanted = {name: saved[name] for name in _UNPICKLED if name in saved}
+    return saved | json_to_data(json.dumps(wanted), custom_objects)
+
+
+def read_replay(path: File) -> ReplayBuffer:
+    with reading(path, "pkl", "a replay buffer") as file:
+        if file.read(1) != pickle.PROTO:
+            raise pickle.UnpicklingError("it is not a pickle")
+        file.seek(-1, os.SEEK_CUR)
+        buffer = pickle.load(file)
+        if not isinstance(buffer, ReplayBuffer):
+            raise pickle.UnpicklingError(f"it holds a {type(buffer).__name__}")
+    return buffer
