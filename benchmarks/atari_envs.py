@@ -1,16 +1,17 @@
-"""Throughput of the native Atari envs against SB3's wrappers, under random play.
+"""Throughput of our Atari envs against SB3's wrappers, under random play.
 
-Every contender stacks four frames. Rounds are interleaved, and ratios are medians over the rounds.
+Every contender stacks four frames. Rounds are interleaved, and ratios are medians over the rounds,
+with their quartiles.
 """
 
 import argparse
 import time
 
 import numpy as np
-from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
-from sb3_double_dueling.atari import make_native_atari_env
+from sb3_double_dueling.atari import AtariWrapper, make_native_atari_env
 
 
 def seconds_per_step(env: VecEnv, actions: np.ndarray) -> float:
@@ -22,8 +23,10 @@ def seconds_per_step(env: VecEnv, actions: np.ndarray) -> float:
 
 def measure(game: str, args: argparse.Namespace) -> str:
     env_id = f"{game}NoFrameskip-v4"
+    wrapped = make_vec_env(env_id, args.n_envs, seed=0, wrapper_class=AtariWrapper)
     envs = {
         "native": make_native_atari_env(env_id, args.n_envs, seed=0),
+        "AtariWrapper": VecFrameStack(wrapped, 4),
         "SB3": VecFrameStack(make_atari_env(env_id, args.n_envs, seed=0), 4),
     }
     if args.subproc:
@@ -41,13 +44,11 @@ def measure(game: str, args: argparse.Namespace) -> str:
     for env in envs.values():
         env.close()
 
-    native = np.array(times.pop("native"))
-    line = f"{game:14} native {np.median(native) * 1e6:4.0f} µs a step"
-    for name, peer in times.items():
-        low, median, high = np.percentile(peer / native, [25, 50, 75])
-        line += (
-            f" | {name} {np.median(peer) * 1e6:4.0f} µs, {median:.2f}x (quartiles {low:.2f} to {high:.2f})"
-        )
+    baseline = np.array(times.pop("SB3"))
+    line = f"{game:14} SB3 {np.median(baseline) * 1e6:4.0f} µs a step"
+    for name, seconds in times.items():
+        low, median, high = np.percentile(baseline / seconds, [25, 50, 75])
+        line += f" | {name} {np.median(seconds) * 1e6:4.0f} µs, {median:.2f}x ({low:.2f} to {high:.2f})"
     return line
 
 

@@ -10,7 +10,7 @@ from stable_baselines3.common import atari_wrappers as sb3
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_double_dueling.atari.emulator import FrameMonitor, GameSettings, NativeGame
-from sb3_double_dueling.atari.wrapper import AtariWrapper
+from sb3_double_dueling.atari.wrapper import AtariWrapper, FastWarpFrame
 
 # From the inside out. Any may be missing but the game and WarpFrame.
 KNOWN_LAYERS = (
@@ -24,6 +24,7 @@ KNOWN_LAYERS = (
     sb3.EpisodicLifeEnv,
     sb3.FireResetEnv,
     sb3.WarpFrame,
+    FastWarpFrame,
     sb3.ClipRewardEnv,
     sb3.AtariWrapper,
     AtariWrapper,
@@ -76,6 +77,7 @@ def read_blueprint(env: gym.Env) -> Blueprint | str:
     wrapper_stickiness = option(sb3.StickyActionEnv, "action_repeat_probability", 0.0)
     if env_stickiness and wrapper_stickiness:
         return "sticky actions from both repeat_action_probability and action_repeat_probability"
+    height, width, _ = chain[-1].observation_space.shape
     settings = GameSettings(
         game=game._game,
         action_meanings=tuple(game.get_action_meanings()),
@@ -84,8 +86,9 @@ def read_blueprint(env: gym.Env) -> Blueprint | str:
         max_frames=game.ale.getInt("max_num_frames_per_episode"),
         noop_max=option(sb3.NoopResetEnv, "noop_max", 0),
         frame_skip=option(sb3.MaxAndSkipEnv, "_skip", 1),
-        height=layers[sb3.WarpFrame].height,
-        width=layers[sb3.WarpFrame].width,
+        screen_shape=game.observation_space.shape[:2],
+        height=height,
+        width=width,
     )
     return Blueprint(
         settings,

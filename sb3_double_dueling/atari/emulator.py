@@ -11,6 +11,8 @@ from gymnasium.utils import EzPickle
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepReturn
 
+from sb3_double_dueling.atari.shrink import Shrinker
+
 LARGEST_INT = 2**31 - 1  # the native code takes C ints
 INFO_KEYS = ("lives", "episode_frame_number", "frame_number")
 
@@ -26,6 +28,7 @@ class GameSettings:
     max_frames: int | None
     noop_max: int
     frame_skip: int
+    screen_shape: tuple[int, int]
     height: int
     width: int
 
@@ -42,7 +45,8 @@ class NativeGame(gym.Env, EzPickle):
         EzPickle.__init__(self, settings)
         self.settings = settings
         self.action_space = gym.spaces.Discrete(len(settings.action_meanings))
-        self.observation_space = gym.spaces.Box(0, 255, (settings.height, settings.width, 1), np.uint8)
+        # Channels first: VecFrameStack shifts whole frames many times faster than interleaved pixels.
+        self.observation_space = gym.spaces.Box(0, 255, (1, settings.height, settings.width), np.uint8)
         self.ale = SimpleNamespace(lives=lambda: self._info["lives"])  # what EpisodicLifeEnv asks for
         self._emulator = AtariVectorEnv(
             settings.game,
@@ -52,8 +56,8 @@ class NativeGame(gym.Env, EzPickle):
             noop_max=settings.noop_max + 1,  # exclusive
             frameskip=settings.frame_skip,
             maxpool=settings.frame_skip > 1,
-            img_height=settings.height,
-            img_width=settings.width,
+            img_height=settings.screen_shape[0],
+            img_width=settings.screen_shape[1],
             # Its own versions of these lose the score, the last frame or the rest of the game.
             stack_num=1,
             max_num_frames_per_episode=LARGEST_INT - 1,
@@ -61,6 +65,7 @@ class NativeGame(gym.Env, EzPickle):
             reward_clipping=False,
             use_fire_reset=False,
         ).ale
+        self._shrink = Shrinker(settings.screen_shape, settings.height, settings.width)
         self._messages = {
             action: (np.array([action], np.int32), np.ones(1, np.float32))
             for action in range(len(settings.action_meanings))
@@ -73,22 +78,22 @@ class NativeGame(gym.Env, EzPickle):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> AtariResetReturn:
         super().reset(seed=seed)
-        self.cancel_step()
+        self._cancel_step()
         # The word that AtariEnv gives its emulator, less the top bit; -1 keeps the random stream.
         native_seed = -1 if seed is None else np.random.SeedSequence(seed).generate_state(2)[1] & LARGEST_INT
         return self._observe(*self._emulator.reset([0], [int(native_seed)]))
 
     def start_step(self, action: int) -> None:
         """Start playing ``action`` in the background. The next ``step`` collects the result."""
-        if not self._info:
-            raise gym.error.ResetNeeded("Call reset() before step()")
+        if not self._info:  # like AtariEnv, a new or unpickled game is ready to play
+            self.reset()
         if action not in self._messages:  # the emulator's thread would never answer
             raise ValueError(f"Action {action} is not in {self.action_space}")
-        self.cancel_step()
+        self._cancel_step()
+        self._busy = True  # first, because a KeyboardInterrupt is raised when the call returns
         self._emulator.send(*self._messages[action])
-        self._busy = True
 
-    def cancel_step(self) -> None:
+    def _cancel_step(self) -> None:
         """Drop the result of a step that was started and never collected."""
         if self._busy:
             self._busy = False
@@ -99,17 +104,20 @@ class NativeGame(gym.Env, EzPickle):
             self.start_step(action)
         self._busy = False
         screens, rewards, game_over, _, infos = self._emulator.recv()
+        frames_before = self._info["episode_frame_number"]
         frame, info = self._observe(screens, infos)
+        # If an interrupted step ended the game, the emulator has begun the next one by itself.
+        terminated = bool(game_over[0]) or info["episode_frame_number"] < frames_before
         truncated = info["episode_frame_number"] >= (self.settings.max_frames or LARGEST_INT)
-        return frame, float(rewards[0]), bool(game_over[0]), truncated, info
+        return frame, float(rewards[0]), terminated, truncated, info
 
     def _observe(self, screens: np.ndarray, infos: dict[str, np.ndarray]) -> AtariResetReturn:
         self._info = {key: infos[key].item() for key in INFO_KEYS}
-        return screens[0, 0, :, :, None], dict(self._info)
+        return self._shrink(screens[0, 0])[None], dict(self._info)
 
     def close(self) -> None:
         if hasattr(self, "_emulator"):
-            self.cancel_step()
+            self._cancel_step()
             del self._emulator  # ends its thread
 
 

@@ -4,7 +4,14 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecFrameStack
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecTransposeImage,
+)
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_double_dueling.atari.blueprint import Blueprint, read_blueprint
@@ -23,7 +30,7 @@ def make_native_atari_env(
     monitor_kwargs: dict[str, Any] | None = None,
 ) -> VecEnv:
     """
-    The native counterpart of ``VecFrameStack(make_atari_env(...), 4)``.
+    The native counterpart of ``VecFrameStack(make_atari_env(...), 4)``, with channels first.
 
     :param env_id: Any Atari id, such as ``"ALE/Pong-v5"`` or ``"PongNoFrameskip-v4"``
     :param n_envs: Number of games, each played on its own thread
@@ -55,7 +62,7 @@ class NativeAtari(VecEnvWrapper):
     Replace Atari envs by native ones with the same settings, seeds and monitor files.
 
     Made for the zoo's ``vec_env_wrapper`` key. Envs that have a ``render_mode`` are kept as they
-    are, since the native emulator cannot render.
+    are, since the native emulator cannot render. Either way an observation is one frame, channels first.
 
     :param venv: A ``DummyVecEnv`` or ``SubprocVecEnv`` of envs under ``AtariWrapper``; it is closed
     :raises ValueError: If it has a wrapper or an option that the native env cannot reproduce
@@ -67,6 +74,8 @@ class NativeAtari(VecEnvWrapper):
             venv.close()
             venv = _ThreadedVecEnv([blueprint.build for blueprint in blueprints])
             venv._seeds = seeds
+        else:
+            venv = VecTransposeImage(venv)
         super().__init__(venv)
 
     def reset(self) -> VecEnvObs:
@@ -101,10 +110,20 @@ class _ThreadedVecEnv(DummyVecEnv):
         for env, action in zip(self.envs, np.ravel(actions).tolist(), strict=True):
             env.unwrapped.start_step(action)  # type: ignore[attr-defined]
 
-    def reset(self) -> VecEnvObs:
-        # In mid-game EpisodicLifeEnv resets by stepping, which must not collect an abandoned step.
-        self.env_method("cancel_step")
-        return super().reset()
+    def step_wait(self) -> VecEnvStepReturn:
+        # As DummyVecEnv's, without its deep copies: frames and infos are already new.
+        frames = np.empty_like(self.buf_obs[None])
+        rewards, dones, infos = np.empty_like(self.buf_rews), np.empty_like(self.buf_dones), []
+        for index, env in enumerate(self.envs):
+            frame, rewards[index], terminated, truncated, info = env.step(self.actions[index])
+            info["TimeLimit.truncated"] = truncated and not terminated
+            dones[index] = terminated or truncated
+            if dones[index]:
+                info["terminal_observation"] = frame
+                frame, self.reset_infos[index] = env.reset()
+            frames[index] = frame
+            infos.append(info)
+        return frames, rewards, dones, infos
 
 
 class _FrameStack(VecFrameStack):

@@ -4,9 +4,26 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
+import cv2
 import gymnasium as gym
+import numpy as np
 from ale_py.env import AtariEnv
 from stable_baselines3.common import atari_wrappers as sb3
+
+from sb3_double_dueling.atari.shrink import Shrinker
+
+
+class FastWarpFrame(sb3.WarpFrame):
+    """SB3's ``WarpFrame`` with a faster resize that gives the same bytes."""
+
+    def __init__(self, env: gym.Env, width: int, height: int) -> None:
+        super().__init__(env, width, height)
+        if len(shape := env.observation_space.shape or ()) != 3:
+            raise ValueError(f"AtariWrapper needs RGB screens (obs_type='rgb'), not the shape {shape}")
+        self._shrink = Shrinker(shape[:2], height, width)
+
+    def observation(self, frame: np.ndarray) -> np.ndarray:
+        return self._shrink(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY))[:, :, None]
 
 
 class AtariWrapper(sb3.AtariWrapper):
@@ -70,7 +87,7 @@ class AtariWrapper(sb3.AtariWrapper):
             env = sb3.EpisodicLifeEnv(env)
         if meanings[1] == "FIRE":
             env = sb3.FireResetEnv(env)
-        env = sb3.WarpFrame(env, screen_size, screen_size)
+        env = FastWarpFrame(env, screen_size, screen_size)
         if clip_reward:
             env = sb3.ClipRewardEnv(env)
         gym.Wrapper.__init__(self, env)

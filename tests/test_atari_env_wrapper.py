@@ -1,0 +1,81 @@
+import copy
+
+import cv2
+import gymnasium as gym
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from stable_baselines3.common import atari_wrappers as sb3
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_double_dueling.atari import AtariWrapper
+from sb3_double_dueling.atari.shrink import Shrinker
+
+
+def frames_per_step(env):
+    env.reset(seed=0)
+    return set(np.diff([env.step(0)[4]["frame_number"] for _ in range(8)]))
+
+
+@pytest.mark.parametrize(
+    "env_id",
+    ["ALE/Pong-v5", "Pong-v4", "PongNoFrameskip-v4", "ALE/Backgammon-v5", "ALE/VideoCheckers-v5"],
+)
+def test_a_step_is_four_frames(env_id):
+    assert frames_per_step(AtariWrapper(gym.make(env_id))) == {4}
+
+
+def test_a_copy_keeps_the_frame_skip():
+    assert frames_per_step(copy.deepcopy(AtariWrapper(gym.make("ALE/Pong-v5")))) == {4}
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options"),
+    [
+        ("BreakoutNoFrameskip-v4", {}),
+        ("ALE/MsPacman-v5", {"clip_reward": False, "screen_size": 64}),
+        ("AirRaidNoFrameskip-v4", {"action_repeat_probability": 0.25, "terminal_on_life_loss": False}),
+    ],
+)
+def test_it_equals_sb3s_wrapper(env_id, options):
+    ours = make_vec_env(env_id, seed=3, wrapper_class=AtariWrapper, wrapper_kwargs=options)
+    theirs = make_vec_env(
+        env_id, seed=3, wrapper_class=sb3.AtariWrapper, wrapper_kwargs=options, env_kwargs={"frameskip": 1}
+    )
+    np.testing.assert_array_equal(ours.reset(), theirs.reset())
+    for action in np.random.default_rng(0).integers(ours.action_space.n, size=(150, 1)):
+        for got, expected in zip(ours.step(action)[:3], theirs.step(action)[:3], strict=True):
+            np.testing.assert_array_equal(got, expected)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.sampled_from([210, 214, 220, 230, 250]), st.integers(1, 260), st.integers(1, 170))
+@example(210, 84, 84)
+@example(210, 105, 80)
+def test_the_shrinker_equals_opencv(screen_height, height, width):
+    rng = np.random.default_rng(0)
+    screen = np.zeros((screen_height, 160), np.uint8)
+    shrink = Shrinker(screen.shape, height, width)
+    for share_changed in (0, 1, 0.001, 0, 0.02):
+        changed = rng.random(screen.shape) < share_changed
+        screen[changed] = rng.integers(256, size=changed.sum())
+        expected = cv2.resize(screen, (width, height), interpolation=cv2.INTER_AREA)
+        np.testing.assert_array_equal(shrink(screen), expected)
+
+
+def test_bad_arguments_are_named():
+    env = gym.make("ALE/Backgammon-v5")
+    for name, value in [
+        ("frame_skip", 0),
+        ("noop_max", -1),
+        ("screen_size", 8.5),
+        ("action_repeat_probability", 2),
+        ("action_repeat_probability", 0.25),  # this game has no NOOP
+    ]:
+        with pytest.raises(ValueError, match=name):
+            AtariWrapper(env, **{name: value})
+    with pytest.raises(ValueError, match="needs an Atari env"):
+        AtariWrapper(gym.make("CartPole-v1"))
+    with pytest.raises(ValueError, match="obs_type"):
+        AtariWrapper(gym.make("ALE/Pong-v5", obs_type="ram"))
