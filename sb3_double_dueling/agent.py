@@ -157,7 +157,9 @@ class Agent(Model):
         check_precision(self.precision, self.device)
         guards.check_wrapper_order(self.env, self._vec_normalize_env)
         self._configure_replay()
-        self._choose_engine().warm_up()
+        if self.engine.name != "dense" or self.precision != "fp32":
+            self._choose_engine()  # what stood in the dense engine's way may be gone
+        self.engine.warm_up()
         if isinstance(self.replay_buffer, CompactReplayBuffer):
             self.replay_buffer.warm_up()
 

@@ -1,0 +1,14 @@
+import pytest
+import torch as th
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """Tests run side by side, and torch's threads would fight over the cores."""
+    th.set_num_threads(1)
