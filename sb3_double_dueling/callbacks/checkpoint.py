@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from numbers import Real
 
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -11,10 +10,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_double_dueling.checkpoints.folder import CheckpointFolder
 from sb3_double_dueling.checkpoints.signals import DeferredSignals
 from sb3_double_dueling.checkpoints.state import restore_callbacks_and_logs, walk_callbacks, write_checkpoint
+from sb3_double_dueling.options import as_count
 
 
 class ResumeCheckpointCallback(CheckpointCallback):
-    """Write checkpoints for ``load_checkpoint``: regularly, at the end, and on Ctrl-C or SIGTERM.
+    """Write checkpoints for ``load_checkpoint``: at the start, regularly, at the end, and on a signal.
 
     A checkpoint is whole or absent. It is written between two rollouts, where the run's state is consistent,
     so its step can be up to ``train_freq`` past a multiple of ``save_freq``.
@@ -38,14 +38,14 @@ class ResumeCheckpointCallback(CheckpointCallback):
         verbose: int = 0,
     ) -> None:
         super().__init__(
-            0 if save_freq is None else _count("save_freq", save_freq),
+            0 if save_freq is None else as_count("save_freq", save_freq, 1),
             os.fspath(save_path),
             name_prefix,
             save_replay_buffer=True,
             save_vecnormalize=True,
             verbose=verbose,
         )
-        self.keep_last = _count("keep_last", keep_last)
+        self.keep_last = as_count("keep_last", keep_last, 1)
         self._signals: DeferredSignals | None = None
 
     def _init_callback(self) -> None:
@@ -53,6 +53,7 @@ class ResumeCheckpointCallback(CheckpointCallback):
             raise TypeError(
                 f"ResumeCheckpointCallback needs an off-policy model, not {type(self.model).__name__}."
             )
+        self._require_top_level()
         super()._init_callback()
         self._folder = CheckpointFolder(self.save_path, self.name_prefix)
         # Checked before any callback starts, since starting at step 0 empties a log.
@@ -69,11 +70,27 @@ class ResumeCheckpointCallback(CheckpointCallback):
                 "learn(..., reset_num_timesteps=False), or choose another save_path."
             )
 
+    def _require_top_level(self) -> None:
+        if self.parent is not None:  # An event's child is not told when a rollout starts.
+            parent = type(self.parent).__name__
+            raise ValueError(f"Pass ResumeCheckpointCallback to learn() itself, not inside {parent}.")
+
     def _on_training_start(self) -> None:
+        self._require_top_level()  # A CallbackList passes on its parent only after _init_callback.
         self._folder.tidy(self.keep_last)
-        restore_callbacks_and_logs(self.model, self.locals["callback"])
         self._plan_next()
+        if self.save_freq and not (self.num_timesteps and self._folder.latest()):
+            self._next_step = 0  # An early kill then continues in the same logs, like any other.
         self._defer_signals()
+        self._restored = False
+        if "on_exit" in self.locals:  # The four variants' learn() has this ExitStack.
+            self.locals["on_exit"].callback(self.release_signals)
+
+    def _restore_once(self) -> None:
+        # Not at the start of training, where a later callback would reset what it has just been given.
+        if not self._restored:
+            self._restored = True
+            restore_callbacks_and_logs(self.model, self.locals["callback"])
 
     def _defer_signals(self) -> None:
         root = self.locals["callback"]
@@ -90,6 +107,7 @@ class ResumeCheckpointCallback(CheckpointCallback):
 
     def _on_rollout_start(self) -> None:
         assert self._signals is not None
+        self._restore_once()
         if self.model.num_timesteps >= self._next_step:
             self._plan_next()
             self._save_or_warn()
@@ -100,12 +118,13 @@ class ResumeCheckpointCallback(CheckpointCallback):
 
     def _on_training_end(self) -> None:
         if self._signals is not None:
+            self._restore_once()
             if self.save_freq or self._signals.pending is not None:
                 self._save_or_warn()
             self._signals.deliver()
 
     def release_signals(self) -> None:
-        """Put the signal handlers back after ``learn`` has raised. Otherwise the next signal does that."""
+        """Put the signal handlers back. If stock SB3's ``learn`` raises, the next signal does that."""
         signals, self._signals = self._signals, None
         if signals is not None:
             signals.release()
@@ -113,7 +132,7 @@ class ResumeCheckpointCallback(CheckpointCallback):
     def save_checkpoint(self) -> None:
         """Write a checkpoint now. Call it from a callback's ``_on_rollout_start``, or after ``learn``."""
         step = self.model.num_timesteps
-        if step == self._folder.latest():
+        if 0 < step == self._folder.latest():
             return
         try:
             write_checkpoint(self._folder, self.model, self.locals["callback"])
@@ -130,9 +149,3 @@ class ResumeCheckpointCallback(CheckpointCallback):
             earlier = "There is no earlier one" if latest is None else f"That of step {latest} is intact"
             step = self.model.num_timesteps
             warnings.warn(f"The checkpoint of step {step} was not written: {error}. {earlier}.", stacklevel=1)
-
-
-def _count(name: str, value: float) -> int:
-    if not (isinstance(value, Real) and value >= 1 and value % 1 == 0):
-        raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
-    return int(value)

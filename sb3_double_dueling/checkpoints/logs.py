@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.logger import CSVOutputFormat, Logger, TensorBoardOutputFormat
 from stable_baselines3.common.monitor import Monitor
@@ -80,6 +81,9 @@ def copy_logger_logs(logger: Logger) -> dict[str, Any]:
     copy["files"] = {
         name: (_read(out.file), getattr(out, "keys", None)) for name, out in _logger_files(logger)
     }
+    # Recorded, and waiting for the next row.
+    numbers = {key: value for key, value in logger.name_to_value.items() if np.isscalar(value)}
+    copy["pending"] = [(key, value, logger.name_to_excluded[key]) for key, value in numbers.items()]
     if output := _tensorboard(logger):
         output.writer.flush()
         folder = Path(output.writer.log_dir).absolute()
@@ -90,6 +94,8 @@ def copy_logger_logs(logger: Logger) -> dict[str, Any]:
 
 
 def rewind_logger_logs(logger: Logger, copy: dict[str, Any], step: int) -> None:
+    for key, value, excluded in copy["pending"]:
+        logger.record(key, value, excluded)
     for name, output in _logger_files(logger):
         if name in copy["files"]:
             content, keys = copy["files"][name]

@@ -21,7 +21,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from sb3_double_dueling.checkpoints import logs
 from sb3_double_dueling.checkpoints.folder import CheckpointFolder
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.files import NewerFormat, atomic_write
+from sb3_double_dueling.saved_files import reading
 
 FORMAT_VERSION = 1
 _HEADER = "sb3-double-dueling checkpoint, format {}\n"
@@ -107,21 +108,22 @@ def write_checkpoint(folder: CheckpointFolder, model: OffPolicyAlgorithm, callba
         model.save(file)
 
 
-def _unpickle(path: Path, versioned: bool = False) -> Any:
-    with path.open("rb") as file:
-        if versioned:
-            header = re.fullmatch(_HEADER.format(r"(\d+)").encode(), file.readline(100))
-            if header is None:
-                raise ValueError(f"{path} is not a checkpoint of sb3-double-dueling.")
-            if int(header[1]) > FORMAT_VERSION:
-                raise ValueError(
-                    f"{path} has format {int(header[1])}, and this version reads up to {FORMAT_VERSION}. "
-                    "Upgrade sb3-double-dueling."
-                )
-        try:
-            return pickle.load(file)
-        except (EOFError, pickle.UnpicklingError) as error:
-            raise ValueError(f"{path} is truncated or damaged: {error}") from error
+def _read_state(path: Path) -> dict[str, Any]:
+    with reading(path, "pkl", "a checkpoint") as file:
+        header = re.fullmatch(_HEADER.format(r"(\d+)").encode(), file.readline(100))
+        if header is None:
+            raise pickle.UnpicklingError("it has no checkpoint header")
+        if int(header[1]) > FORMAT_VERSION:
+            raise NewerFormat(f"checkpoint format {int(header[1])}", FORMAT_VERSION)
+        return pickle.load(file)
+
+
+def _read_statistics(path: Path) -> dict[str, Any]:
+    with reading(path, "pkl", "VecNormalize statistics") as file:
+        saved = pickle.load(file)
+        if not isinstance(saved, VecNormalize):
+            raise pickle.UnpicklingError(f"it holds a {type(saved).__name__}")
+    return {name: value for name, value in vars(saved).items() if name in ("obs_rms", "ret_rms")}
 
 
 def load_checkpoint(
@@ -148,16 +150,13 @@ def load_checkpoint(
             f"There is no checkpoint to continue in {save_path}: no {folder.file('model', 'N').name} "
             f"beside a {folder.file('state', 'N').name}. ResumeCheckpointCallback writes them."
         )
-    state = _unpickle(folder.file("state", step), versioned=True)
+    state = _read_state(folder.file("state", step))
     normalize = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
     if state["normalized"] != (normalize is not None):
         had = "with" if state["normalized"] else "without"
         raise ValueError(f"The run in {save_path} was trained {had} VecNormalize. Wrap the env the same way.")
     if normalize is not None:
-        saved = _unpickle(folder.file("vecnormalize", step))
-        if not isinstance(saved, VecNormalize):
-            raise ValueError(f"{folder.file('vecnormalize', step)} does not hold VecNormalize statistics.")
-        vars(normalize).update({name: value for name, value in vars(saved).items() if name.endswith("_rms")})
+        vars(normalize).update(_read_statistics(folder.file("vecnormalize", step)))
 
     model = state["algorithm"].load(folder.file("model", step), env, device=device)
     if not model.num_timesteps == state["step"] == step:

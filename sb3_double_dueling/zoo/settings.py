@@ -12,15 +12,10 @@ from rl_zoo3 import exp_manager
 from rl_zoo3.utils import get_class_by_name
 from stable_baselines3 import DQN
 
+from sb3_double_dueling.options import as_count
 from sb3_double_dueling.zoo.hyperparams import SettingsLoader
 
 _SET_BY_THE_ZOO = ("env", "seed", "device", "verbose", "tensorboard_log")
-
-
-def _count(value: Any) -> int:
-    if type(value) not in (int, float) or not (value >= 1 and value % 1 == 0):
-        raise ValueError("it must be a whole number, 1 or more")
-    return int(value)
 
 
 def _learning_rate(value: Any) -> Any:
@@ -69,11 +64,8 @@ def _policy(value: Any) -> str:
 
 
 # The keys that the zoo reads, or converts on their way to the algorithm.
+_ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack", "keep_checkpoints")
 _ZOO_KEYS: dict[str, Callable[[Any], Any]] = {
-    "n_timesteps": _count,
-    "n_envs": _count,
-    "frame_stack": _count,
-    "keep_checkpoints": _count,
     "learning_rate": _learning_rate,
     "policy": _policy,
     "policy_kwargs": _policy_kwargs,
@@ -92,7 +84,7 @@ _OPTIONAL = {"frame_stack", "replay_buffer_class", "monitor_kwargs", "env_kwargs
 
 def setting_defaults(algorithm: type[DQN]) -> dict[str, Any]:
     """Every key that a block may hold, with the algorithm's default where it has one."""
-    defaults = dict.fromkeys(_ZOO_KEYS)
+    defaults = dict.fromkeys([*_ZOO_COUNTS, *_ZOO_KEYS])
     for cls in reversed(algorithm.__mro__[: algorithm.__mro__.index(DQN) + 1]):
         for name, parameter in inspect.signature(cls).parameters.items():
             is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -106,6 +98,17 @@ def _unquoted(value: Any) -> Any:
     if not (isinstance(value, str) and re.fullmatch(r"\w[\w.+-]*|[.+-]\d[\w.+-]*", value.strip())):
         return value
     return None if value.strip() == "None" else yaml.load(value, SettingsLoader)
+
+
+def _clean_value(key: str, value: Any, default: Any) -> Any:
+    if value is None and key in _OPTIONAL:
+        return None
+    if key in _ZOO_COUNTS:
+        return as_count(key, value, 1)
+    if key in _ZOO_KEYS:
+        return _ZOO_KEYS[key](value)
+    is_whole_float = isinstance(value, float) and value.is_integer()
+    return int(value) if is_whole_float and type(default) is int else value
 
 
 def clean_settings(settings: dict[str, Any], source: str, algorithm: type[DQN]) -> dict[str, Any]:
@@ -123,14 +126,9 @@ def clean_settings(settings: dict[str, Any], source: str, algorithm: type[DQN]) 
             hint = f"Did you mean '{near[0]}'?" if near else f"Known keys: {', '.join(sorted(defaults))}."
             raise ValueError(f"{source}: unknown key '{key}'. {hint}")
         try:
-            value = _unquoted(written)
-            if key in _ZOO_KEYS and not (value is None and key in _OPTIONAL):
-                value = _ZOO_KEYS[key](value)
-            elif type(defaults[key]) is int and isinstance(value, float) and value.is_integer():
-                value = int(value)
+            cleaned[key] = _clean_value(key, _unquoted(written), defaults[key])
         except Exception as error:  # Evaluating or importing a user's value can raise anything.
             raise ValueError(f"{source}: '{key}' cannot be {written!r}: {error}") from error
-        cleaned[key] = value
     return cleaned
 
 
