@@ -27,8 +27,12 @@ def play(env, n_steps):
         yield env.step(actions)
 
 
+def grey_error(frames, expected):
+    return np.abs(frames.astype(np.int16) - expected).mean()
+
+
 def play_both(env_id, n_envs, n_steps, wrapper=sb3.AtariWrapper, env_kwargs=None, **options):
-    """Check a native env against an ordinary one. Return the scores and the share of unequal pixels."""
+    """Check a native env against an ordinary one. Return the scores and the mean grey error."""
     # The two draw their no-op starts from different generators.
     arguments = {"env_kwargs": env_kwargs, "wrapper_kwargs": {"noop_max": 0, **options}}
     native = make_native_atari_env(env_id, n_envs, seed=0, **arguments)
@@ -38,9 +42,9 @@ def play_both(env_id, n_envs, n_steps, wrapper=sb3.AtariWrapper, env_kwargs=None
         ordinary.observation_space,
         ordinary.action_space,
     )
-    scores, unequal = [], []
+    scores, errors = [], []
     for got, expected in zip(play(native, n_steps), play(ordinary, n_steps), strict=True):
-        unequal.append(np.mean(got[0] != expected[0]))
+        errors.append(grey_error(got[0], expected[0]))
         np.testing.assert_array_equal(got[1], expected[1])
         np.testing.assert_array_equal(got[2], expected[2])
         for info, expected_info in zip(got[3], expected[3], strict=True):
@@ -49,26 +53,30 @@ def play_both(env_id, n_envs, n_steps, wrapper=sb3.AtariWrapper, env_kwargs=None
             assert info["TimeLimit.truncated"] == expected_info["TimeLimit.truncated"]
             if "episode" in info:
                 assert info["episode"]["r"] == expected_info["episode"]["r"]
-                assert info["episode"]["l"] == expected_info["episode_frame_number"]
+                assert info["episode"]["l"] == expected_info["episode"]["l"]
                 scores.append(info["episode"]["r"])
             elif "terminal_observation" in info:
-                unequal.append(np.mean(info["terminal_observation"] != expected_info["terminal_observation"]))
-    return scores, np.mean(unequal)
+                errors.append(grey_error(info["terminal_observation"], expected_info["terminal_observation"]))
+    return scores, np.mean(errors)
 
 
 @pytest.mark.parametrize(
-    ("game", "n_envs", "n_steps", "options", "unequal_pixels"),
+    ("game", "n_envs", "n_steps", "options", "allowed_error"),
     [
         ("Breakout", 2, 220, {}, 0),
         ("Breakout", 1, 250, {"terminal_on_life_loss": False, "frame_skip": 6, "screen_size": 64}, 0),
         ("SpaceInvaders", 1, 750, {}, 0.001),
-        ("MsPacman", 1, 600, {"clip_reward": False}, 0.01),
+        ("Qbert", 1, 400, {"clip_reward": False}, 0.1),
     ],
 )
-def test_it_plays_as_sb3s_wrappers_do(game, n_envs, n_steps, options, unequal_pixels):
-    scores, unequal = play_both(f"{game}NoFrameskip-v4", n_envs, n_steps, **options)
+def test_it_plays_as_sb3s_wrappers_do(game, n_envs, n_steps, options, allowed_error):
+    scores, error = play_both(f"{game}NoFrameskip-v4", n_envs, n_steps, **options)
     assert scores
-    assert unequal <= unequal_pixels
+    assert error <= allowed_error
+
+
+def test_a_pal_game_does_not_flash():
+    assert play_both("AirRaidNoFrameskip-v4", 1, 40)[1] == 0
 
 
 def test_single_frames_and_the_full_action_space():
@@ -78,8 +86,8 @@ def test_single_frames_and_the_full_action_space():
 @pytest.mark.slow
 @pytest.mark.parametrize("env_id", ALL_GAMES)
 def test_every_game(env_id):
-    _, unequal = play_both(env_id, 1, 200, AtariWrapper, {"repeat_action_probability": 0.0})
-    assert unequal < 0.1
+    _, error = play_both(env_id, 1, 200, AtariWrapper, {"repeat_action_probability": 0.0})
+    assert error < 1
 
 
 def test_a_game_that_ends_in_an_interrupted_step_is_still_reported():
@@ -93,6 +101,18 @@ def test_a_game_that_ends_in_an_interrupted_step_is_still_reported():
         env.step(fire)
     env.step_async(fire)
     assert "episode" in env.step(fire)[3][0]
+
+
+def test_the_score_includes_the_noop_start():
+    game = gym.make("ALE/Skiing-v5", frameskip=1)  # its clock costs points from the first frame
+    game.reset(seed=0)
+    scores = np.cumsum([game.step(0)[1] for _ in range(110)])
+    env = make_native_atari_env("ALE/Skiing-v5", seed=0, env_kwargs=SHORT_GAMES)
+    env.reset()
+    infos = [env.step(np.array([0]))[3][0] for _ in range(80)]
+    episodes = [info["episode"] for info in infos if "episode" in info]
+    assert len(episodes) >= 3
+    assert [episode["r"] for episode in episodes] == [scores[episode["l"] - 1] for episode in episodes]
 
 
 def test_breakout_goes_on_though_the_agent_never_fires():
@@ -196,7 +216,6 @@ def test_rendering_keeps_the_ordinary_env():
     ("changes", "cause"),
     [
         ({"env_kwargs": {"mode": 4}}, "mode=4"),
-        ({"env_kwargs": {"difficulty": 1}}, "difficulty=1"),
         ({"env_kwargs": {"max_episode_steps": 50}}, "TimeLimit"),
         ({"env_id": "ALE/Breakout-v5", "wrapper_class": sb3.AtariWrapper}, "frameskip=4"),
         ({"env_id": "ALE/Breakout-v5", "wrapper_kwargs": {"action_repeat_probability": 0.1}}, "sticky"),

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+from ale_py import Action
 from ale_py.env import AtariEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 from stable_baselines3.common import atari_wrappers as sb3
@@ -42,6 +43,7 @@ class Blueprint:
     step_wrappers: list[type]
     monitor_kwargs: dict[str, Any] | None
     monitor_start: float
+    opening_scores: dict[int, float]
     spec: gym.envs.registration.EnvSpec | None
 
     def build(self) -> gym.Env:
@@ -49,7 +51,9 @@ class Blueprint:
         env.spec = self.spec
         if self.monitor_kwargs is not None:
             # The Monitor that this one replaces has already started the file, or kept an older one.
-            env = monitor = FrameMonitor(env, override_existing=False, **self.monitor_kwargs)
+            env = monitor = FrameMonitor(
+                env, self.opening_scores, override_existing=False, **self.monitor_kwargs
+            )
             monitor.t_start = self.monitor_start
         for wrapper in self.step_wrappers:
             env = wrapper(env)
@@ -58,7 +62,7 @@ class Blueprint:
 
 def read_blueprint(env: gym.Env) -> Blueprint | str:
     """
-    Describe ``env``, or say what the native emulator cannot reproduce in it.
+    Describe ``env`` (restarting its game), or say what the native emulator cannot reproduce in it.
 
     The reason is returned because raising it in a ``SubprocVecEnv`` worker would only end the worker.
     """
@@ -95,6 +99,7 @@ def read_blueprint(env: gym.Env) -> Blueprint | str:
         step_wrappers=[wrapper for wrapper in STEP_WRAPPERS if wrapper in layers],
         monitor_kwargs=_monitor_kwargs(layers[Monitor]) if Monitor in layers else None,
         monitor_start=option(Monitor, "t_start", 0.0),
+        opening_scores=_play_opening(game, settings.noop_max),
         spec=game.spec,
     )
 
@@ -118,6 +123,17 @@ def _find_obstacle(chain: list[Any]) -> str | None:
             "use sb3_double_dueling.atari.AtariWrapper, which turns it off"
         )
     return None
+
+
+def _play_opening(game: AtariEnv, noop_max: int) -> dict[int, float]:
+    """The score by frame number during a no-op start. Some games do not begin at frame 0."""
+    game.ale.reset_game()
+    score = 0.0
+    scores = {game.ale.getEpisodeFrameNumber(): score}
+    for _ in range(noop_max):
+        score += game.ale.act(Action.NOOP)
+        scores[game.ale.getEpisodeFrameNumber()] = score
+    return scores
 
 
 def _monitor_kwargs(monitor: Monitor) -> dict[str, Any]:

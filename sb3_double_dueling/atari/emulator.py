@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import cv2
 import gymnasium as gym
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
@@ -14,6 +15,7 @@ from stable_baselines3.common.type_aliases import AtariResetReturn, AtariStepRet
 from sb3_double_dueling.atari.shrink import Shrinker
 
 LARGEST_INT = 2**31 - 1  # the native code takes C ints
+PAL_HEIGHT = 250
 INFO_KEYS = ("lives", "episode_frame_number", "frame_number")
 
 
@@ -47,7 +49,6 @@ class NativeGame(gym.Env, EzPickle):
         self.action_space = gym.spaces.Discrete(len(settings.action_meanings))
         # Channels first: VecFrameStack shifts whole frames many times faster than interleaved pixels.
         self.observation_space = gym.spaces.Box(0, 255, (1, settings.height, settings.width), np.uint8)
-        self.ale = SimpleNamespace(lives=lambda: self._info["lives"])  # what EpisodicLifeEnv asks for
         self._emulator = AtariVectorEnv(
             settings.game,
             num_envs=1,
@@ -58,6 +59,8 @@ class NativeGame(gym.Env, EzPickle):
             maxpool=settings.frame_skip > 1,
             img_height=settings.screen_shape[0],
             img_width=settings.screen_shape[1],
+            # ALE's greys are wrong on PAL frames that lose their colour: Air Raid would flash.
+            grayscale=settings.screen_shape[0] < PAL_HEIGHT,
             # Its own versions of these lose the score, the last frame or the rest of the game.
             stack_num=1,
             max_num_frames_per_episode=LARGEST_INT - 1,
@@ -73,6 +76,11 @@ class NativeGame(gym.Env, EzPickle):
         self._info: dict[str, Any] = {}
         self._busy = False
 
+    @property
+    def ale(self) -> SimpleNamespace:
+        """The one part of ``AtariEnv.ale`` that ``EpisodicLifeEnv`` asks for."""
+        return SimpleNamespace(lives=lambda: self._info["lives"])
+
     def get_action_meanings(self) -> list[str]:
         return list(self.settings.action_meanings)
 
@@ -81,7 +89,7 @@ class NativeGame(gym.Env, EzPickle):
         self._cancel_step()
         # The word that AtariEnv gives its emulator, less the top bit; -1 keeps the random stream.
         native_seed = -1 if seed is None else np.random.SeedSequence(seed).generate_state(2)[1] & LARGEST_INT
-        return self._observe(*self._emulator.reset([0], [int(native_seed)]))
+        return self._observe(*self._emulator.reset(np.array([0]), np.array([native_seed], np.int32)))
 
     def start_step(self, action: int) -> None:
         """Start playing ``action`` in the background. The next ``step`` collects the result."""
@@ -113,7 +121,10 @@ class NativeGame(gym.Env, EzPickle):
 
     def _observe(self, screens: np.ndarray, infos: dict[str, np.ndarray]) -> AtariResetReturn:
         self._info = {key: infos[key].item() for key in INFO_KEYS}
-        return self._shrink(screens[0, 0])[None], dict(self._info)
+        screen = screens[0, 0]
+        if screen.ndim == 3:
+            screen = cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY)
+        return self._shrink(screen)[None], dict(self._info)
 
     def close(self) -> None:
         if hasattr(self, "_emulator"):
@@ -122,7 +133,22 @@ class NativeGame(gym.Env, EzPickle):
 
 
 class FrameMonitor(Monitor):
-    """A ``Monitor`` around a ``NativeGame``. Lengths count frames, as they do under ``AtariWrapper``."""
+    """
+    A ``Monitor`` around a ``NativeGame`` that reports what one under ``AtariWrapper`` would.
+
+    Lengths count frames, and scores include the no-op start, whose rewards the emulator drops.
+
+    :param opening_scores: The score at each frame number that a no-op start can reach
+    """
+
+    def __init__(self, env: gym.Env, opening_scores: dict[int, float], **kwargs: Any) -> None:
+        super().__init__(env, **kwargs)
+        self._opening_scores = opening_scores
+
+    def reset(self, **kwargs: Any) -> AtariResetReturn:
+        frame, info = super().reset(**kwargs)
+        self.rewards.append(self._opening_scores.get(info["episode_frame_number"], 0.0))
+        return frame, info
 
     def step(self, action: int) -> AtariStepReturn:
         writer, self.results_writer = self.results_writer, None  # the row waits for its length
@@ -131,7 +157,8 @@ class FrameMonitor(Monitor):
         finally:
             self.results_writer = writer
         if terminated or truncated:
-            info["episode"]["l"] = self.episode_lengths[-1] = info["episode_frame_number"]
+            length = info["episode_frame_number"] - min(self._opening_scores)
+            info["episode"]["l"] = self.episode_lengths[-1] = length
             if writer is not None:
                 writer.write_row(info["episode"])
         return frame, reward, terminated, truncated, info

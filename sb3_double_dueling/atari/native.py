@@ -112,7 +112,7 @@ class _ThreadedVecEnv(DummyVecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         # As DummyVecEnv's, without its deep copies: frames and infos are already new.
-        frames = np.empty_like(self.buf_obs[None])
+        frames = np.empty_like(self.buf_obs[self.keys[0]])
         rewards, dones, infos = np.empty_like(self.buf_rews), np.empty_like(self.buf_dones), []
         for index, env in enumerate(self.envs):
             frame, rewards[index], terminated, truncated, info = env.step(self.actions[index])
