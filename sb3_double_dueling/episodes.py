@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 # A batch of observations -> Q-values, shaped (batch, actions).
@@ -23,14 +24,15 @@ class Episode:
     :param max_q: The highest Q-value at each state visited
     :param rewards: The reward of each step, as the env's outermost wrapper gave it
     :param terminals: Whether the return ends at each step (a lost life ends it, too)
-    :param score: The game's own score, before any clipping or normalization
+    :param env_rewards: The env's own rewards, before any clipping or normalization. Their sum is the score.
+        Filled only for an env with a ``Monitor``, in this process
     :param cut: Whether a time limit ended it
     """
 
     max_q: list[float] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     terminals: list[bool] = field(default_factory=list)
-    score: float = float("nan")
+    env_rewards: list[float] = field(default_factory=list)
     cut: bool = False
 
     def record(self, max_q: float, reward: float, done: bool, info: dict[str, Any], max_steps: float) -> bool:
@@ -44,7 +46,6 @@ class Episode:
         if not ended and len(self.rewards) < max_steps:
             return False
         self.cut = bool(truncated or not ended)
-        self.score = float(info["episode"]["r"]) if "episode" in info else sum(self.rewards)
         return True
 
 
@@ -111,7 +112,12 @@ def _start_games(table: _Table, seeds: Sequence[np.random.SeedSequence]) -> list
     table.env.seed(int(generators[0].integers(2**30)))
     table.observations = table.env.reset()
     table.games = {position: (Episode(), rng) for position, rng in enumerate(generators)}
-    return [episode for episode, _ in table.games.values()]
+    episodes = [episode for episode, _ in table.games.values()]
+    if table.env.env_is_wrapped(Monitor)[0]:
+        # The lists that the monitors fill: info["episode"] is absent when an outer wrapper ends a game.
+        for episode, env_rewards in zip(episodes, table.env.get_attr("rewards"), strict=False):
+            episode.env_rewards = env_rewards
+    return episodes
 
 
 def _concatenate(batches: list[Any]) -> Any:

@@ -148,7 +148,9 @@ def test_batching_does_not_favour_short_episodes(sizes):
     batches = [play_episodes(q_function, envs, 10, seed=seed) for seed in range(30)]
     assert {len(batch) for batch in batches} == {10}
     # The first ten episodes to finish in eight envs would average about 4.
-    assert np.mean([episode.score for batch in batches for episode in batch]) == pytest.approx(11, abs=1.5)
+    assert np.mean([len(episode.rewards) for batch in batches for episode in batch]) == pytest.approx(
+        11, abs=1.5
+    )
     if max(sizes) == 1:
         played = sum(len(episode.rewards) for batch in batches for episode in batch)
         assert sum(env.envs[0].total_steps for env in envs) == played

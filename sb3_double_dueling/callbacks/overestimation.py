@@ -24,6 +24,7 @@ from sb3_double_dueling.episodes import (
     q_function_of,
 )
 from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.options import as_count
 
 NEGLIGIBLE_DISCOUNT = 0.01
 # Half an hour of Atari, whose own limit this is.
@@ -146,10 +147,10 @@ class OverestimationCallback(BaseCallback):
     ) -> None:
         super().__init__()
         self.eval_env = eval_env
-        self.eval_freq = _positive_int("eval_freq", eval_freq)
-        self.n_eval_episodes = _positive_int("n_eval_episodes", n_eval_episodes)
+        self.eval_freq = as_count("eval_freq", eval_freq, 1)
+        self.n_eval_episodes = as_count("n_eval_episodes", n_eval_episodes, 1)
         self.csv_path = csv_path
-        self.max_steps = _positive_int("max_steps", max_steps)
+        self.max_steps = as_count("max_steps", max_steps, 1)
         self.seed = seed
         self.history: list[Overestimation] = []
 
@@ -219,11 +220,3 @@ def _base_envs(env: VecEnv) -> set[int]:
 
 def _number(text: str) -> float:
     return int(text) if text.isdigit() else float(text)
-
-
-def _positive_int(name: str, value: float | str) -> int:
-    # YAML reads 1e4 as text.
-    number = float(value)
-    if not (number >= 1 and number.is_integer()):
-        raise ValueError(f"{name} must be a whole number of 1 or more; got {value!r}")
-    return int(number)

@@ -1,0 +1,5 @@
+import sys
+
+from sb3_double_dueling.cli import main
+
+sys.exit(main())

@@ -1,0 +1,92 @@
+"""A job: all that a worker on any machine needs for one run, and the zoo's manager for it."""
+
+import argparse
+import copy
+import importlib
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from rl_zoo3.exp_manager import ExperimentManager
+
+from sb3_double_dueling.zoo import register
+
+NO_SETTINGS = str(Path(__file__).with_name("empty.yml"))
+
+
+@dataclass(frozen=True)
+class Job:
+    """
+    :param spec: The env's registration, which a notebook or script may have made itself
+    :param settings: The zoo's block of hyperparameters, in full
+    :param is_reference: Whether to score the policies that do not learn, instead of training
+    """
+
+    spec: EnvSpec
+    gym_packages: Sequence[str]
+    algo: str
+    setting: str
+    seed: int
+    settings: dict[str, Any]
+    eval_episodes: int
+    eval_epsilon: float
+    test_seeds: Sequence[int]
+    n_evaluations: int
+    device: str
+    checkpoint_seconds: float
+    command: str = shlex.join(sys.orig_argv)
+    is_reference: bool = False
+
+    @property
+    def env_name(self) -> str:
+        """The env's id as the zoo writes it in file names."""
+        return self.spec.id.replace("/", "-")
+
+    def manager(self, folder: Path, config: str | None = NO_SETTINGS, **options: Any) -> ExperimentManager:
+        """The zoo's manager for this run, writing into ``folder``."""
+        for package in self.gym_packages:
+            importlib.import_module(package)
+        gym.registry[self.spec.id] = self.spec
+        register()
+        settings = copy.deepcopy(self.settings)  # The zoo and SB3 edit what they are given.
+        env_kwargs = settings.get("env_kwargs")
+        args = argparse.Namespace(
+            algo=self.algo,
+            env=self.spec.id,
+            seed=self.seed,
+            env_kwargs=env_kwargs,
+            gym_packages=list(self.gym_packages),
+        )
+        manager = ExperimentManager(
+            args,
+            self.algo,
+            self.spec.id,
+            str(folder),
+            eval_freq=-1,
+            hyperparams=settings,
+            env_kwargs=env_kwargs,
+            seed=self.seed,
+            log_interval=-1,
+            verbose=0,
+            device=self.device,
+            config=config,
+            **options,
+        )
+        manager.save_path, manager.params_path = str(folder), str(folder / manager.env_name)
+        return manager
+
+    @contextmanager
+    def scratch_experiment(self, **options: Any) -> Iterator[tuple[ExperimentManager, Any, dict[str, Any]]]:
+        """The manager, its model and its settings, for when nothing is trained or kept."""
+        with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            manager = self.manager(Path(scratch), **options)
+            model, settings = manager.setup_experiment()  # type: ignore[misc]
+            with closing(model.env):  # type: ignore[type-var]
+                yield manager, model, dict(settings)

@@ -1,0 +1,198 @@
+"""The report's prose: what was run, what a reader must know about it, and the method."""
+
+import shlex
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+import pandas as pd
+
+from sb3_double_dueling.study.algos import ALGOS, BASELINES, VARIANTS
+from sb3_double_dueling.study.results import Results
+from sb3_double_dueling.study.statistics import MIN_SEEDS
+
+
+def describe_setup(results: Results) -> list[str]:
+    study, experiment = results.study, results.study["experiment"]
+    lines = []
+    if set(results.algos) & VARIANTS.keys():
+        source = f"the shipped settings '{study['conf_file']}'" if study["is_shipped"] else study["conf_file"]
+        changes = f", changed by {_pairs(study['overrides'])}" if study["overrides"] else ""
+        extras = sorted({extra for block in study["settings"].values() for extra in _extras(block)})
+        lines.append(f"The variants use {source}{changes}.")
+        if extras:
+            lines[-1] += (
+                f" These include {' and '.join(extras)}, which can hide what Double and Dueling do;"
+                " `--conf-file plain` has none of that."
+            )
+        else:
+            lines[-1] += " These are plain: one-step returns, uniform replay, no LayerNorm."
+    if set(results.algos) & BASELINES.keys():
+        lines.append("Baselines use the zoo's own settings, so more than the algorithm differs.")
+        lines[-1] += " They are outside the sweep: each column shows the same runs." * (
+            len(results.settings) > 1
+        )
+    if experiment["env_kwargs"]:
+        lines.append(f"The env is made with {_pairs(experiment['env_kwargs'])}.")
+    budgets = " or ".join(f"{steps:,}" for steps in sorted(results.runs.planned_timesteps.dropna().unique()))
+    seeds = experiment["test_seeds"]
+    lines.append(
+        f"A run's score is the mean of {experiment['eval_episodes']} fresh episodes"
+        + (f" on each of the test seeds {_listed(seeds)}," if seeds else "")
+        + " of its final agent"
+        + (f", after {budgets} steps" if budgets else "")
+        + f": whole games, unclipped, with epsilon {experiment['eval_epsilon']:g}."
+    )
+    return lines
+
+
+def _extras(block: dict[str, Any]) -> Iterator[str]:
+    if block.get("n_steps", 1) != 1:
+        yield f"{block['n_steps']}-step returns"
+    if block.get("prioritized_replay"):
+        yield "prioritized replay"
+    if block.get("layer_norm"):
+        yield "LayerNorm"
+
+
+def cautions(results: Results) -> list[str]:
+    """Everything that is missing from the tables and figures, or that could mislead."""
+    notes = [*_run_notes(results), *_same_experiments(results), *dict.fromkeys(results.problems)]
+    for library, versions in results.versions.items():
+        if len(versions) > 1:
+            notes.append(f"The runs used different versions of {library}: {_listed(sorted(versions))}.")
+    return notes
+
+
+def _run_notes(results: Results) -> Iterator[str]:
+    runs = results.runs
+    finished = runs[runs.status == "finished"]
+    for error, group in runs[runs.status == "failed"].groupby("error", sort=False):
+        yield f"Failed, and left out of the scores and figures: {_name_runs(group)}. {error}"
+    remarks = {
+        "Not finished, and left out; the same command continues": runs[runs.status == "unfinished"],
+        "Failed at first, and finished on a later try (runs.csv has the error)": finished[
+            finished.n_failures > 0
+        ],
+        "Stopped early by a callback and scored then; the curves go on with the other seeds": finished[
+            finished.timesteps < finished.planned_timesteps
+        ],
+        "Made no update, so the scores are those of untrained networks": finished[finished.n_updates == 0],
+        "Overestimation could not be measured, since every state was too near a time limit": finished[
+            finished.n_states == 0
+        ],
+    }
+    for remark, group in remarks.items():
+        if len(group):
+            yield f"{remark}: {_name_runs(group)}."
+    if n_left_out := finished.n_left_out.sum():
+        yield (
+            f"Overestimation leaves out {n_left_out:,} of {n_left_out + finished.n_states.sum():,} states, "
+            "which were too near a time limit that the env does not let us lift."
+        )
+    if n_capped := finished.n_capped.sum():
+        yield (
+            f"The env has no time limit, and {n_capped:,} of {finished.n_episodes.sum():,} final episodes "
+            f"were stopped at {results.study['step_cap']:,} steps. "
+            "`--env-kwargs max_episode_steps:N` sets a limit."
+        )
+
+
+def _name_runs(runs: pd.DataFrame) -> str:
+    names = []
+    for (setting, algo), group in runs.groupby(["setting", "algo"], sort=False):
+        seeds = f"seed{'s' * (len(group) > 1)} {_listed(group.seed)}"
+        names.append(f"{ALGOS[algo].label}{f' at {setting}' if setting else ''}, {seeds}")
+    return "; ".join(names)
+
+
+def _same_experiments(results: Results) -> Iterator[str]:
+    """Find the settings, and the variants, whose final weights agree for every seed that they share."""
+    finished = results.runs[(results.runs.status == "finished") & results.runs.algo.isin(VARIANTS)]
+    for settings in _identical_groups(finished, "setting", "algo"):
+        yield (
+            f"{' and '.join(settings)} are the same experiment: they gave identical weights for every "
+            "variant and seed, so they are not separate evidence."
+            + " The weights change only once every train_freq steps, so shorter target intervals act alike."
+            * any("target_update_interval" in setting for setting in settings)
+        )
+    for setting, group in finished.groupby("setting", sort=False):
+        for algos in _identical_groups(group, "algo", "setting"):
+            yield (
+                f"{' and '.join(ALGOS[algo].label for algo in algos)} gave identical weights for every seed"
+                f"{f' at {setting}' if setting else ''}: the Double target never chose another action, "
+                "as when the target network is copied before every update. One curve hides the other."
+            )
+
+
+def _identical_groups(runs: pd.DataFrame, compared: str, held: str) -> list[list[str]]:
+    hashes = runs[runs.n_updates > 0].pivot(index=[held, "seed"], columns=compared, values="weights_sha256")
+    groups = {name: [name] for name in runs[compared].unique() if name in hashes}
+    for first, second in combinations(list(groups), 2):
+        shared = hashes[[first, second]].dropna()
+        if first in groups and second in groups and len(shared) and (shared[first] == shared[second]).all():
+            groups[first] += groups.pop(second)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def describe_method(results: Results) -> list[str]:
+    lines = [
+        "The seed is the unit. Each run gives one score, and brackets hold 95% t intervals over the seeds. "
+        "For the policies that do not learn, the interval is over episodes. No agent is picked by its "
+        "score. Time is a run's mean wall time in training, without evaluation.",
+        "The effect of Double is the mean score of the two Double variants less that of the other two, and "
+        "likewise for Dueling. The interaction is what Double adds with Dueling, less what it adds "
+        "without. Where a variant is missing, pairs are compared instead. A baseline is compared with the "
+        "last variant.",
+        "Each effect is a Welch t contrast. Runs that share a seed can be alike, so a contrast of four "
+        "variants takes the larger of Welch's standard error and the seed-by-seed one. Holm's correction "
+        "covers all the score verdicts together, at 5%, and the overestimation verdicts apart. The "
+        "intervals are not corrected, so one can exclude zero and still be inconclusive. Fewer than "
+        f"{MIN_SEEDS} seeds give no verdict.",
+        "'Seeds to settle' is the number for each variant that would find an effect of the size and spread "
+        "seen here 80% of the time. It is a rough guide. Inconclusive does not mean that there is no "
+        "effect.",
+        "Overestimation is the mean of max Q, less the discounted return really obtained, over the states "
+        "of separate greedy episodes of the final agent. It is in the units that the agent trains on: its "
+        "gamma, clipping, life ends and reward normalization. Episodes roll on past a time limit until the "
+        "discount is below 1%; Q never stands in for the return.",
+    ]
+    if scale := results.study["human_scale"]:
+        lines.append(
+            f"Human-normalized scores put published random play ({scale['random']:,g}) at 0% and a human "
+            f"({scale['human']:,g}) at 100%, as tabulated in DeepMind's dqn_zoo for no-op starts."
+        )
+    if results.study["is_atari"]:
+        lines.append("The best constant action is chosen on some games and scored on others, with epsilon 0.")
+    return lines
+
+
+def replay_command(results: Results) -> str | None:
+    """The zoo's command that shows the first finished run's agent."""
+    for run in results.runs[results.runs.status == "finished"].itertuples():
+        folder = results.folder / run.folder
+        packages = results.study["gym_packages"]
+        return shlex.join(
+            [
+                *(
+                    "python",
+                    "-m",
+                    "rl_zoo3.enjoy",
+                    "--algo",
+                    run.algo,
+                    "--env",
+                    results.study["experiment"]["env"],
+                ),
+                *("-f", str(folder.parent.parent), "--exp-id", folder.name.rpartition("_")[2]),
+                *(["--gym-packages", *packages] if packages else []),
+            ]
+        )
+    return None
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return _listed(f"{key}={value}" for key, value in values.items())
+
+
+def _listed(items: Any) -> str:
+    return ", ".join(map(str, items))

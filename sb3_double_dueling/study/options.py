@@ -1,0 +1,111 @@
+"""What a user asked for, checked as far as is possible without building an env or a model."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from sb3_double_dueling.study.algos import ALGOS
+from sb3_double_dueling.study.folder import StudyError
+
+MAX_RUNS = 10_000
+
+
+@dataclass
+class Options:
+    """The arguments of :func:`~sb3_double_dueling.study.compare` that say what to run."""
+
+    algos: Sequence[str]
+    seeds: Any
+    n_timesteps: int | None
+    sweep: Mapping[str, Sequence[Any]]
+    conf_file: str
+    hyperparams: Mapping[str, Any]
+    env_kwargs: Mapping[str, Any]
+    gym_packages: Sequence[str]
+    eval_episodes: int
+    eval_epsilon: float | None
+    test_seeds: Any
+    n_evaluations: int
+    device: str
+    checkpoint_seconds: float
+
+    def __post_init__(self) -> None:
+        self.algos = _distinct("algos", self.algos)
+        for algo in self.algos:
+            if algo not in ALGOS:
+                raise StudyError(f"algos: there is no '{algo}'. Choose from {', '.join(ALGOS)}.")
+        if not isinstance(self.seeds, Iterable):
+            self.seeds = range(1, whole_number("seeds", self.seeds, most=MAX_RUNS) + 1)
+        self.seeds = _seeds("seeds", self.seeds)
+        self.test_seeds = [] if self.test_seeds is None else _seeds("test_seeds", self.test_seeds)
+        self.eval_episodes = whole_number("eval_episodes", self.eval_episodes)
+        self.n_evaluations = whole_number("n_evaluations", self.n_evaluations)
+        if self.n_timesteps is not None:
+            self.n_timesteps = whole_number("n_timesteps", self.n_timesteps)
+        if self.eval_epsilon is not None:
+            self.eval_epsilon = _number("eval_epsilon", self.eval_epsilon, most=1)
+        self.checkpoint_seconds = _number("checkpoint_seconds", self.checkpoint_seconds)
+
+        self.sweep = {key: _distinct(f"sweep {key}", values) for key, values in self.sweep.items()}
+        fixed = {"n_timesteps": self.n_timesteps, "env_kwargs": self.env_kwargs}
+        givers = [self.sweep, self.hyperparams, [key for key, value in fixed.items() if value]]
+        for first, second in itertools.combinations(givers, 2):
+            for key in set(first) & set(second):
+                raise StudyError(f"'{key}' is set twice among sweep, hyperparams and its own option.")
+        n_runs = len(self.algos) * len(self.seeds) * math.prod(map(len, self.sweep.values()))
+        if n_runs > MAX_RUNS:
+            raise StudyError(f"That makes {n_runs:,} runs; one command takes up to {MAX_RUNS:,}.")
+
+    def sweep_points(self) -> dict[str, dict[str, Any]]:
+        """Each combination of the sweep's values, by name. No sweep is one point with an empty name."""
+        points = [dict(zip(self.sweep, row, strict=True)) for row in itertools.product(*self.sweep.values())]
+        return {
+            ", ".join(f"{key}={_label(value)}" for key, value in point.items()): point for point in points
+        }
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    if not (_is_number(value) and least <= value <= most and value % 1 == 0):
+        allowed = f"of {least} or more" if math.isinf(most) else f"from {least} to {most:,}"
+        raise StudyError(f"{name} must be a whole number {allowed}, not {value!r}.")
+    return int(value)
+
+
+def _number(name: str, value: Any, most: float = math.inf) -> float:
+    if not (_is_number(value) and 0 <= value <= most):
+        allowed = "of 0 or more" if math.isinf(most) else f"from 0 to {most}"
+        raise StudyError(f"{name} must be a number {allowed}, not {value!r}.")
+    return float(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _seeds(name: str, seeds: Any) -> list[int]:
+    return [whole_number(f"Each of {name}", seed, 0, 2**32 - 1) for seed in _distinct(name, seeds)]
+
+
+def _distinct(name: str, values: Any) -> list[Any]:
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    # NumPy's numbers become Python's, which the zoo can save.
+    listed = [value.item() if hasattr(value, "item") else value for value in values] if is_list else []
+    if not listed:
+        raise StudyError(f"{name} must be a list of one value or more, not {values!r}.")
+    seen = set()
+    for label in map(_label, listed):
+        if label in seen:
+            raise StudyError(f"{name} lists {label} twice, which would count one experiment as two.")
+        seen.add(label)
+    return listed
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    # The same in every process: no addresses.
+    return re.sub(r"<class '(?:\w+\.)*(\w+)'>| at 0x\w+", r"\1", " ".join(str(value).split()))

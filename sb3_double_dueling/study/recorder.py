@@ -1,0 +1,136 @@
+"""The callback that follows a study's run: its curves, its progress and its checkpoints."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_double_dueling.study import folder as files
+from sb3_double_dueling.study.jobs import Job
+from sb3_double_dueling.study.scoring import Scorer
+from sb3_double_dueling.study.worker import Event, Stopped
+
+TRAINING_ROWS = 200
+PROGRESS_SECONDS = 0.25
+# Checkpoints, which can be gigabytes, take at most about a twentieth of the time.
+CHECKPOINT_SPACING = 20
+# About how much of a run's time is training; the rest is the final scoring.
+TRAINING_SHARE = 0.85
+
+
+class Recorder(BaseCallback):
+    """
+    Does its work between rollouts, where the run's state is consistent.
+
+    :param notify: Reports an event, and returns whether to go on
+    :param save_checkpoint: None for a baseline, which cannot be continued
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        folder: Path,
+        scorer: Scorer,
+        notify: Callable[[Event], bool],
+        save_checkpoint: Callable[[], None] | None,
+    ) -> None:
+        super().__init__()
+        self._job, self._folder, self._scorer = job, folder, scorer
+        self._notify, self._save_checkpoint = notify, save_checkpoint
+        self._planned = int(job.settings["n_timesteps"])
+        self.training: list[dict[str, float]] = []
+        self.evaluations: list[dict[str, float]] = []
+        self._totals = {"cumulative_reward": 0.0, "training_seconds": 0.0, "evaluation_seconds": 0.0}
+        self._scores: list[float] = []
+        self._losses: list[float] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("training", "evaluations", "_totals", "_scores", "_losses")
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def _on_training_start(self) -> None:
+        self._clock = self._next_progress = time.monotonic()
+        self._next_checkpoint = self._clock + self._job.checkpoint_seconds
+        self._next_row = self._next_multiple(TRAINING_ROWS)
+        self._next_evaluation = self._next_multiple(self._job.n_evaluations)
+        self._normalize = self.model.get_vec_normalize_env()
+
+    def _next_multiple(self, n_parts: int) -> int:
+        """The first step after this one that ends one of ``n_parts`` equal parts of the run."""
+        return -(-(self.model.num_timesteps * n_parts // self._planned + 1) * self._planned // n_parts)
+
+    def _on_step(self) -> bool:
+        rewards = self.locals["rewards"] if self._normalize is None else self._normalize.get_original_reward()
+        self._totals["cumulative_reward"] += sum(rewards.tolist())
+        for info in self.locals["infos"]:
+            if "episode" in info:
+                self._scores.append(float(info["episode"]["r"]))
+        if self.num_timesteps >= self._next_row:
+            self._add_training_row()
+        return True
+
+    def _add_training_row(self) -> None:
+        self._next_row = self._next_multiple(TRAINING_ROWS)
+        row = {
+            "timesteps": self.model.num_timesteps,
+            "n_episodes": len(self._scores),
+            "score_sum": sum(self._scores),
+        }
+        loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
+        self.training.append(row | {"cumulative_reward": self._totals["cumulative_reward"], "loss": loss})
+        self._scores, self._losses = [], []
+
+    def _on_rollout_start(self) -> None:
+        # The variants' loss is in target_q.csv.
+        if self._save_checkpoint is None and "train/loss" in self.logger.name_to_value:
+            self._losses.append(float(self.logger.name_to_value["train/loss"]))
+        if self.model.num_timesteps >= self._next_evaluation:
+            self._next_evaluation = self._next_multiple(self._job.n_evaluations)
+            self._charge("training_seconds")
+            self.evaluations.append(self._scorer.curve_point())
+            self._charge("evaluation_seconds")
+        now = time.monotonic()
+        if now >= self._next_progress:
+            self._next_progress = now + PROGRESS_SECONDS
+            go_on = self._notify(self._event())
+            if self._save_checkpoint is not None and (not go_on or now >= self._next_checkpoint):
+                go_on = self._checkpoint(self._save_checkpoint) and go_on
+            if not go_on:
+                raise Stopped
+
+    def _event(self, saved: bool = False) -> Event:
+        progress = TRAINING_SHARE * min(self.model.num_timesteps / self._planned, 1)
+        return Event(progress, "training", can_checkpoint=self._save_checkpoint is not None, saved=saved)
+
+    def _checkpoint(self, save: Callable[[], None]) -> bool:
+        started = time.monotonic()
+        self._charge("training_seconds")
+        try:
+            save()
+            files.update_record(
+                self._folder, progress=self._event().progress, timesteps=self.model.num_timesteps
+            )
+        except OSError as error:  # Ending the run would lose more than the checkpoint.
+            print(f"The checkpoint of step {self.model.num_timesteps} was not written: {error}")
+        go_on = self._notify(self._event(saved=True))
+        now = time.monotonic()
+        self._next_checkpoint = now + max(self._job.checkpoint_seconds, CHECKPOINT_SPACING * (now - started))
+        return go_on
+
+    def _charge(self, account: str) -> None:
+        previous, self._clock = self._clock, time.monotonic()
+        self._totals[account] += self._clock - previous
+
+    def finish(self) -> dict[str, float]:
+        """Close the last row after training, and give the time spent."""
+        if not self.training or self.training[-1]["timesteps"] < self.model.num_timesteps:
+            self._add_training_row()
+        self._charge("training_seconds")
+        return {name: value for name, value in self._totals.items() if name.endswith("_seconds")}

@@ -1,0 +1,144 @@
+"""One job, in a worker: train or continue, then score the agent that was saved."""
+
+import csv
+import hashlib
+import io
+import platform
+import shutil
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.utils import set_random_seed
+
+from sb3_double_dueling import TargetQCallback
+from sb3_double_dueling.checkpoints import latest_checkpoint
+from sb3_double_dueling.study import folder as files
+from sb3_double_dueling.study.algos import VARIANTS
+from sb3_double_dueling.study.jobs import Job
+from sb3_double_dueling.study.recorder import TRAINING_SHARE, Recorder
+from sb3_double_dueling.study.scoring import Scorer
+from sb3_double_dueling.study.worker import Event, Stopped
+from sb3_double_dueling.zoo.resume import restore
+
+LIBRARIES = (
+    *("sb3-double-dueling", "stable-baselines3", "sb3-contrib", "rl-zoo3"),
+    *("torch", "numpy", "numba", "gymnasium", "ale-py"),
+)
+
+
+def run_job(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
+    """:param notify: Reports an event, and returns whether to go on"""
+    if job.is_reference:
+        notify(Event(0, "scoring"))
+        with job.scratch_experiment() as (manager, model, _):
+            files.update_record(folder, status="finished", scores=Scorer(job, manager, model).references())
+        return
+    if "training_seconds" not in files.read_record(folder):
+        _train(job, folder, notify)
+    for checkpoint in folder.glob("rl_model_*_steps.*"):
+        checkpoint.unlink()
+    if not notify(Event(TRAINING_SHARE, "scoring", saved=True)):
+        raise Stopped
+    _score(job, folder)
+
+
+def _train(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
+    is_variant = job.algo in VARIANTS
+    step = latest_checkpoint(folder) if is_variant else None
+    if step is None:
+        _clear(folder)
+    files.update_record(
+        folder,
+        status="training",
+        env=job.spec.id,
+        algo=job.algo,
+        setting=job.setting,
+        seed=job.seed,
+        settings=files.as_json(job.settings),
+        versions={"Python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
+        planned_timesteps=int(job.settings["n_timesteps"]),
+        started_from=[*files.read_record(folder).get("started_from", []), step or 0],
+    )
+    set_random_seed(job.seed)
+    manager: Any = job.manager(folder)
+    model = manager.setup_experiment()[0] if step is None else restore(manager)
+    files.write_text(Path(manager.params_path, "command.txt"), job.command)  # not the worker's own
+    if is_variant:
+        manager.checkpoints.keep_last = 1
+        _add_target_q(manager, folder)
+    save_checkpoint = manager.checkpoints.save_checkpoint if is_variant else None
+    recorder = Recorder(job, folder, Scorer(job, manager, model), notify, save_checkpoint)
+    # Before the checkpoint callback, which restores the others when training starts.
+    manager.callbacks.insert(len(manager.callbacks) - is_variant, recorder)
+    manager.learn(model)
+
+    times = recorder.finish()
+    network = getattr(model.policy, "quantile_net" if job.algo == "qrdqn" else "q_net")
+    weights = network.parameters_to_vector()
+    if not np.isfinite(weights).all():
+        raise ValueError("Learning diverged: the weights are not finite")
+    manager.save_trained_model(model)
+    _write_csv(folder / files.TRAINING, recorder.training)
+    files.update_record(
+        folder,
+        status="trained",
+        progress=TRAINING_SHARE,
+        timesteps=model.num_timesteps,
+        n_updates=model._n_updates,
+        n_parameters=len(weights),
+        weights_sha256=hashlib.sha256(weights.tobytes()).hexdigest(),
+        evaluations=recorder.evaluations,
+        **times,
+    )
+
+
+def _clear(folder: Path) -> None:
+    """Remove what an attempt without a checkpoint left."""
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path.name not in (files.RECORD, files.LOG):
+            path.unlink()
+
+
+def _add_target_q(manager: ExperimentManager, folder: Path) -> None:
+    path = folder / files.TARGET_Q
+    if not any(
+        isinstance(cb, TargetQCallback) and Path(cb.csv_path or "") == path for cb in manager.callbacks
+    ):
+        manager.callbacks.insert(0, TargetQCallback(csv_path=path))
+
+
+def _score(job: Job, folder: Path) -> None:
+    started, record = time.monotonic(), files.read_record(folder)
+    agent = folder / f"{job.env_name}.zip"
+    with job.scratch_experiment(trained_agent=str(agent)) as (manager, model, _):
+        if not manager.continue_training:
+            raise FileNotFoundError(f"{agent.name} is gone. Delete the run's folder to train it again")
+        scorer = Scorer(job, manager, model)
+        episodes = scorer.final_episodes()
+        last = {"score": float(np.mean([row["score"] for row in episodes])), **scorer.overestimation()}
+    _write_csv(folder / files.FINAL_SCORES, episodes)
+    _write_csv(folder / files.EVALUATIONS, [*record["evaluations"], last])
+    logs = (files.FINAL_SCORES, files.EVALUATIONS, files.TRAINING, files.TARGET_Q)
+    files.update_record(
+        folder,
+        status="finished",
+        progress=1,
+        evaluations=None,
+        evaluation_seconds=record["evaluation_seconds"] + time.monotonic() - started,
+        file_sizes={name: (folder / name).stat().st_size for name in logs if (folder / name).exists()},
+    )
+
+
+def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, sorted(rows[0], key=lambda name: name != "timesteps"), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    files.write_text(path, text.getvalue())

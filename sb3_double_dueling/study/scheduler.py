@@ -1,0 +1,135 @@
+"""Handing jobs to workers, on this machine or on Ray, and showing their progress."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+
+from sb3_double_dueling.study import folder as files
+from sb3_double_dueling.study.worker import Event
+
+
+class AnyWorker(Protocol):
+    def start(self, job: bytes, folder: Path) -> Event: ...
+    def answer(self, go_on: bool) -> Event: ...
+    def close(self) -> None: ...
+
+
+class Task(NamedTuple):
+    """
+    :param job: The pickled job
+    :param weight: Its share of the study's work, in any unit
+    :param progress: How much of it an earlier command did
+    """
+
+    name: str
+    job: bytes
+    folder: Path
+    weight: float
+    progress: float
+
+
+def run_tasks(
+    tasks: list[Task], make_worker: Callable[[], AnyWorker], n_workers: int, console: Console
+) -> None:
+    """Run every task, whatever becomes of the others. On Ctrl-C, write checkpoints before raising."""
+    waiting, stopping = deque(tasks), threading.Event()
+    display = _Display(tasks, console)
+    workers = [make_worker() for _ in range(n_workers)]
+    # The workers that have something to save if told to stop.
+    can_checkpoint: dict[AnyWorker, bool] = {}
+
+    def drive(worker: AnyWorker) -> None:
+        while not stopping.is_set() and (task := _take(waiting)):
+            display.update(task, Event(task.progress, "starting"))
+            event = worker.start(task.job, task.folder)
+            while not event.is_last:
+                can_checkpoint[worker] = event.can_checkpoint
+                display.update(task, event)
+                event = worker.answer(not stopping.is_set())
+            can_checkpoint[worker] = False
+            if not stopping.is_set():
+                if event.error:
+                    files.record_failure(task.folder, event.error)
+                display.finish(task)
+        worker.close()  # On Ray, another worker may be waiting for this one's core.
+
+    with display.bars, ThreadPoolExecutor(n_workers) as pool:
+        futures = []
+        try:
+            futures += [pool.submit(drive, worker) for worker in workers]
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+        except KeyboardInterrupt:
+            stopping.set()
+            console.print("Stopping after a checkpoint. Ctrl-C again stops at once.")
+            for worker in workers:
+                if not can_checkpoint.get(worker):
+                    worker.close()
+            wait(futures)
+            raise
+        finally:
+            stopping.set()
+            for worker in workers:
+                worker.close()
+
+
+def _take(waiting: deque[Task]) -> Task | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
+
+
+class _Display:
+    """A bar for the study and one for each running job, with a line for each that ends."""
+
+    def __init__(self, tasks: list[Task], console: Console) -> None:
+        name, note = (
+            TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[note]}")
+        )
+        self.bars = Progress(
+            *(name, BarColumn(), TaskProgressColumn(), note),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            disable=console.quiet or not console.is_terminal,
+        )
+        self._lock, self._started = threading.Lock(), time.monotonic()
+        self._left = {task.folder: task.weight * (1 - task.progress) for task in tasks}
+        self._total = sum(self._left.values())
+        self._overall = self.bars.add_task("Study", total=1, note="")
+        self._running: dict[Path, TaskID] = {}
+
+    def update(self, task: Task, event: Event) -> None:
+        with self._lock:
+            if task.folder not in self._running:
+                self._running[task.folder] = self.bars.add_task(task.name, total=1, note="")
+            self.bars.update(self._running[task.folder], completed=event.progress, note=event.activity)
+            self._left[task.folder] = task.weight * (1 - event.progress)
+            self.bars.update(self._overall, completed=self._done(), note=self._time_left())
+
+    def finish(self, task: Task) -> None:
+        self.update(task, Event(1, "done"))
+        record = files.read_record(task.folder)
+        outcome = "done" if record["status"] == "finished" else f"FAILED, see {task.folder / files.LOG}"
+        with self._lock:
+            self.bars.remove_task(self._running.pop(task.folder))
+            line = f"[{self._done():4.0%}] {task.name}: {outcome}. {self._time_left()}"
+            self.bars.console.print(line.rstrip(), soft_wrap=True)
+
+    def _done(self) -> float:
+        return 1 - sum(self._left.values()) / self._total
+
+    def _time_left(self) -> str:
+        done = self._done()
+        if not 0.01 < done < 1:
+            return ""
+        return f"{timedelta(seconds=round((time.monotonic() - self._started) * (1 - done) / done))} left"

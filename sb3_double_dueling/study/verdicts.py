@@ -1,0 +1,86 @@
+"""The questions that a study answers, and the answers."""
+
+from itertools import combinations
+
+import pandas as pd
+
+from sb3_double_dueling.study.algos import ALGOS, BASELINES, VARIANTS
+from sb3_double_dueling.study.results import Results
+from sb3_double_dueling.study.statistics import MIN_SEEDS, effects
+
+NO_VERDICT = "too few seeds"
+
+# Weights on the variants, in their order: vanilla, Double, Dueling, Dueling Double.
+FACTORIAL = {
+    "Double": (-0.5, 0.5, -0.5, 0.5),
+    "Dueling": (-0.5, -0.5, 0.5, 0.5),
+    "Interaction": (1.0, -1.0, -1.0, 1.0),
+}
+
+# A setting, the question's name, and a weight for each algorithm.
+_Question = tuple[str, str, dict[str, float]]
+
+
+def score_verdicts(results: Results) -> pd.DataFrame:
+    """What each change does to the final score, as one family of tests over the whole study."""
+    questions = []
+    for setting in results.settings:
+        for name, weights in _comparisons(
+            {a: len(results.finished(setting, a)) for a in results.algos}
+        ).items():
+            # Two baselines are the same runs under every setting.
+            if setting == results.settings[0] or weights.keys() & VARIANTS:
+                questions.append((setting, name, weights))
+    return _answer(results, questions, "score", {1: "helps", -1: "hurts"})
+
+
+def overestimation_verdicts(results: Results) -> pd.DataFrame:
+    """Whether each algorithm's final Q lies above its true return, as a family of its own."""
+    questions = [
+        (setting, ALGOS[algo].label, {algo: 1.0})
+        for setting in results.settings
+        for algo in results.algos
+        if results.finished(setting, algo).overestimation.notna().any()
+        and (algo in VARIANTS or setting == results.settings[0])
+    ]
+    return _answer(results, questions, "overestimation", {1: "overestimates", -1: "underestimates"})
+
+
+def _comparisons(n_finished: dict[str, int]) -> dict[str, dict[str, float]]:
+    """Choose the contrasts by which runs exist, never by their scores."""
+    variants = [algo for algo in VARIANTS if n_finished.get(algo)]
+    baselines = [algo for algo in BASELINES if n_finished.get(algo)]
+    n_testable = sum(n_finished[algo] >= MIN_SEEDS for algo in variants)
+    # One variant that is short of seeds should not silence the others.
+    is_factorial = len(variants) == len(VARIANTS) and n_testable not in (2, 3)
+    pairs = [] if is_factorial else list(combinations(variants, 2))
+    pairs += [(algo, variants[-1]) for algo in baselines] if variants else combinations(baselines, 2)
+    factorial = {
+        name: dict(zip(VARIANTS, row, strict=True)) for name, row in FACTORIAL.items() if is_factorial
+    }
+    return factorial | {
+        f"{ALGOS[new].label} instead of {ALGOS[old].label}": {new: 1, old: -1} for old, new in pairs
+    }
+
+
+def _answer(
+    results: Results, questions: list[_Question], measure: str, words: dict[int, str]
+) -> pd.DataFrame:
+    contrasts = [
+        [
+            (weight, results.finished(setting, algo).set_index("seed")[measure].dropna().to_dict())
+            for algo, weight in weights.items()
+        ]
+        for setting, _, weights in questions
+    ]
+    rows = []
+    for (setting, name, weights), contrast, effect in zip(
+        questions, contrasts, effects(contrasts), strict=True
+    ):
+        verdict = NO_VERDICT if effect.sign is None else words.get(effect.sign, "inconclusive")
+        n_planned = sum(len(results.planned(setting, algo)) for algo in weights)
+        n_missing = n_planned - sum(len(sample) for _, sample in contrast)
+        label = setting if weights.keys() & VARIANTS else ""
+        rows.append((measure, label, name, verdict, *effect[:4], effect.seeds_needed, n_missing))
+    columns = ["measure", "setting", "question", "verdict", "estimate", "low", "high", "p_holm"]
+    return pd.DataFrame(rows, columns=[*columns, "seeds_needed", "runs_left_out"])

@@ -1,0 +1,136 @@
+"""A process that runs jobs one after another, and the handle that drives it.
+
+The two talk in turns: each event waits for its answer, so the run's files are still while they are copied.
+Unlike multiprocessing, this does not import the user's script again, so that needs no ``__main__`` guard.
+"""
+
+import gc
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from sb3_double_dueling.study import folder as files
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+
+
+class Event(NamedTuple):
+    """
+    :param progress: How much of the job is done, from 0 to 1
+    :param activity: What it is doing, or "done", or "died"
+    :param can_checkpoint: Whether the answer "stop" would make it write a checkpoint
+    :param saved: Whether its folder has just become worth copying
+    :param error: How the process died
+    """
+
+    progress: float
+    activity: str
+    can_checkpoint: bool = False
+    saved: bool = False
+    error: str = ""
+
+    @property
+    def is_last(self) -> bool:
+        return self.activity in ("done", "died")
+
+
+class Stopped(Exception):
+    """The job was told to stop."""
+
+
+class Worker:
+    """A worker process on this machine. One that has died is replaced for the next job."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self, job: bytes, folder: Path) -> Event:
+        """Begin a pickled job, and wait for its first event."""
+        if self._process is None or self._process.poll() is not None:
+            self.close()
+            # One thread: the runs fill the cores, and results do not depend on how many there are.
+            variables = dict.fromkeys(_THREAD_VARIABLES, "1")
+            variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | variables,
+                start_new_session=True,  # Ctrl-C is for the scheduler, which stops each job in turn.
+            )
+        return self._ask((job, folder.absolute()))
+
+    def answer(self, go_on: bool) -> Event:
+        """Answer the last event, and wait for the next."""
+        return self._ask(go_on)
+
+    def _ask(self, message: Any) -> Event:
+        process = self._process
+        assert process is not None and process.stdin is not None and process.stdout is not None
+        try:
+            _send(process.stdin, message)
+            return pickle.load(process.stdout)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            code = process.wait()
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            hint = ", as when memory runs out (try fewer --jobs)" if code == -9 else ""
+            return Event(1, "died", error=f"Its process {how}{hint}.")
+
+    def close(self) -> None:
+        """End the process at once. Another thread may be waiting for an event."""
+        if (process := self._process) is not None:
+            process.kill()
+            with suppress(OSError):
+                process.__exit__(None, None, None)
+
+
+def _send(pipe: IO[bytes], message: Any) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def serve() -> None:
+    """The worker's side."""
+    # The pipes move out of reach of whatever an env prints or reads.
+    requests, events = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                messages.put(pickle.load(requests))
+        finally:
+            os._exit(1)  # The scheduler is gone, and its lock on the folder with it.
+
+    def notify(event: Event) -> bool:
+        _send(events, event)
+        return messages.get()
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        job, folder = messages.get()
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / files.LOG, "ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        try:
+            from sb3_double_dueling.study.run import run_job
+
+            run_job(pickle.loads(job), folder, notify)
+        except Stopped:
+            pass
+        except Exception as error:
+            traceback.print_exc()
+            files.record_failure(folder, f"{type(error).__name__}: {error}")
+        gc.collect()  # The next run needs this one's replay memory.
+        _send(events, Event(1, "done", saved=True))

@@ -1,0 +1,348 @@
+"""The command, with real worker processes."""
+
+import json
+import runpy
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+import study_envs
+
+from sb3_double_dueling import DoubleDQN
+from sb3_double_dueling.cli import main
+from sb3_double_dueling.study import compare, reporting, scoring
+from sb3_double_dueling.study.envs import find_env, human_scale
+from sb3_double_dueling.study.options import Options
+from sb3_double_dueling.study.plan import build_experiments
+
+TESTS = Path(__file__).parent
+SETTINGS = """
+Guess-v0:
+  n_timesteps: 1024
+  policy_kwargs: dict(net_arch=[8])
+  learning_starts: 50
+  learning_rate: 2e-2
+  gamma: 0.5
+  train_freq: 256
+  gradient_steps: 64
+  normalize: true
+  env_kwargs: {prize: 10}
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch):
+    monkeypatch.setattr(reporting, "draw_figures", lambda results: [])
+
+
+def arguments(folder, extra=""):
+    (folder / "settings.yml").write_text(SETTINGS)
+    fixed = "compare --env Guess-v0 --gym-packages study_envs --eval-episodes 12 --n-evaluations 2 --jobs 1"
+    return [
+        *fixed.split(),
+        "--conf-file",
+        str(folder / "settings.yml"),
+        "--out",
+        str(folder / "out"),
+        *shlex.split(extra),
+    ]
+
+
+def record(run):
+    return json.loads((run / "run.json").read_text())
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+SWEEP = "--sweep target_update_interval=10,100,1e3 --train-seeds 7"
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """One whole study, figures included. Gives the folder around it."""
+    folder = tmp_path_factory.mktemp("study")
+    assert (
+        main(
+            arguments(folder, f"{SWEEP} --algos vanilla_dqn,ddqn dueling_dqn dueling_ddqn dqn qrdqn -n 1024")
+        )
+        == 0
+    )
+    return folder
+
+
+def test_scores_are_in_the_envs_own_units_and_q_in_the_trained_ones(study):
+    runs = pd.read_csv(study / "out/runs.csv")
+    assert (len(runs), set(runs.status), set(runs.n_episodes)) == (3 * 4 + 2, {"finished"}, {12})
+    learned = runs[runs.setting == "target_update_interval=10"]
+    assert list(learned.score) == [50] * 4
+    # Rewards of 10 are normalized to about 1.3.
+    assert learned.true_return.between(1, 3).all() and learned.overestimation.abs().max() < 1
+    summary = pd.read_csv(study / "out/summary.csv").set_index("name")
+    assert summary.score["Random policy"].iloc[0] == pytest.approx(25, abs=10)
+    assert summary.n_parameters["Double DQN"].iloc[0] == 2 * 8 + 8 + 8 * 2 + 2
+    assert len(list((study / "out/figures").iterdir())) == 14
+
+
+def test_it_says_which_sweep_settings_are_the_same_experiment(study):
+    page = (study / "out/report.html").read_text()
+    assert "<li>target_update_interval=10 and target_update_interval=100 are the same experiment" in page
+    assert page.count("are the same experiment") == 1
+
+
+def test_baselines_keep_the_zoos_settings_but_play_the_same_env(study):
+    settings = record(study / "out/qrdqn/Guess-v0_1")["settings"]
+    assert settings == {"policy": "MlpPolicy", "n_timesteps": 1024, "env_kwargs": {"prize": 10}}
+
+
+def run_zoo(monkeypatch, module, *options):
+    common = ["--algo", "ddqn", "--env", "Guess-v0", "--gym-packages", "study_envs"]
+    monkeypatch.setattr(sys, "argv", [module, *common, *map(str, options)])
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    runpy.run_module(module, run_name="__main__")
+
+
+def test_a_run_is_the_zoos_own_and_enjoy_replays_it(study, tmp_path, monkeypatch, capsys):
+    folder = study / "out/target_update_interval=10"
+    run_zoo(monkeypatch, "rl_zoo3.enjoy", "-f", folder, "--exp-id", 1, "--no-render", "-n", 10)
+    assert "Mean reward: 50.00" in capsys.readouterr().out
+
+    options = "--seed 7 --eval-freq -1 --hyperparams target_update_interval:10"
+    run_zoo(
+        monkeypatch, "rl_zoo3.train", "-f", tmp_path, "--conf-file", study / "settings.yml", *options.split()
+    )
+    ours, zoos = (DoubleDQN.load(root / "ddqn/Guess-v0_1/Guess-v0.zip") for root in (folder, tmp_path))
+    assert np.array_equal(ours.q_net.parameters_to_vector(), zoos.q_net.parameters_to_vector())
+    run = record(folder / "ddqn/Guess-v0_1")
+    assert (run["seed"], run["settings"]["gamma"], run["versions"]["gymnasium"]) == (7, 0.5, gym.__version__)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (f"{SWEEP} --hyperparams gamma:0.9", "gamma: 0.5 there, 0.9 here"),
+        (f"{SWEEP} -n 2000", "n_timesteps: 1024 there, 2000 here"),
+        (f"{SWEEP} --eval-epsilon 0.1", "eval_epsilon"),
+        (f"{SWEEP} --env-kwargs prize:1", "env_kwargs"),
+        (f"{SWEEP} --test-seeds 1", "test_seeds"),
+        ("--sweep target_update_interval=10", "sweep:"),
+    ],
+)
+def test_other_settings_are_refused(study, capsys, change, message):
+    before = snapshot(study / "out")
+    assert main(arguments(study, f"{change} --algos ddqn")) == 2
+    assert message in capsys.readouterr().err
+    assert snapshot(study / "out") == before
+
+
+def test_failures_stop_nothing_and_the_same_command_goes_on(tmp_path, capsys):
+    trouble = tmp_path / "trouble"
+    trouble.touch()
+    command = arguments(tmp_path, f"--test-seeds 5 6 --env-kwargs {shlex.quote(f'trouble:{str(trouble)!r}')}")
+    assert main([*command, "--algos", "ddqn", "--seeds", "4"]) == 1
+    runs = pd.read_csv(tmp_path / "out/runs.csv")
+    assert list(runs.status) == ["finished", "failed", "failed", "finished"]
+    assert "the <simulator> broke" in runs.error[1] and "SIGKILL" in runs.error[2]
+    assert "Double DQN, seed 2. RuntimeError" in capsys.readouterr().out
+    assert "Traceback" in (tmp_path / "out/ddqn/Guess-v0_2/run.log").read_text()
+    first = tmp_path / "out/ddqn/Guess-v0_1"
+    assert pd.read_csv(first / "final_scores.csv").test_seed.value_counts().to_dict() == {5: 12, 6: 12}
+
+    trouble.unlink()
+    before = snapshot(first)
+    assert main([*command, "--algos", "ddqn", "vanilla_dqn", "--seeds", "5"]) == 0
+    runs = pd.read_csv(tmp_path / "out/runs.csv")
+    assert (len(runs), set(runs.status), runs.n_failures.sum()) == (10, {"finished"}, 2)
+    assert snapshot(first) == before
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize(
+    "how", [signal.SIGTERM, signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
+def test_a_killed_run_continues_from_its_checkpoint(tmp_path, capsys, how):
+    options = (
+        "--algos dueling_ddqn --seeds 1 --env-kwargs delay:0.002 --hyperparams train_freq:8 gradient_steps:8"
+    )
+    # Only a kill needs the regular checkpoints.
+    command = arguments(tmp_path, options + " --checkpoint-seconds 0.1" * (how == signal.SIGKILL))
+    run = tmp_path / "out/dueling_ddqn/Guess-v0_1"
+    # The env's module is found in the current folder.
+    with subprocess.Popen([sys.executable, "-m", "sb3_double_dueling", *command], cwd=TESTS) as process:
+        try:
+            wait_for(lambda: (tmp_path / "out/study.json").exists(), process)
+            assert main(command) == 2
+            assert "Another process is running the study" in capsys.readouterr().err
+            if how == signal.SIGKILL:
+                wait_for(lambda: any(run.glob("rl_model_*_steps.zip")), process)
+            else:
+                monitor = run / "0.monitor.csv"
+                wait_for(lambda: monitor.exists() and monitor.read_text().count("\n") > 30, process)
+            workers = psutil.Process(process.pid).children()
+            process.send_signal(how)
+            assert process.wait(60) == (-how if how == signal.SIGKILL else 130)
+        finally:
+            process.kill()
+    for worker in psutil.wait_procs(workers, timeout=1)[1]:
+        assert worker.status() == psutil.STATUS_ZOMBIE
+
+    assert main(command) == 0
+    result = record(run)
+    assert result["timesteps"] == 1024 and 0 == result["started_from"][0] < result["started_from"][1] < 1024
+    assert list(pd.read_csv(run / "evaluations.csv").timesteps) == [512, 1024]
+    training = pd.read_csv(run / "training.csv")
+    assert len(training) == 200 and training.timesteps.diff().max() == 6
+    assert training.score_sum.sum() == pd.read_csv(run / "0.monitor.csv", skiprows=1).r.sum()
+    assert pd.read_csv(run / "target_q.csv").updates.diff().dropna().between(1, 100).all()
+    assert not list(run.glob("rl_model*"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--env LunarLander-v2", "Use 'LunarLander-v3'"),
+        ("--env SpaceInvaders-v5", "Use 'ALE/SpaceInvaders-v5'"),
+        ("--env cartpole", "Use 'CartPole-v1'"),
+        ("--env LunarLandr-v3", "Did you mean 'LunarLander-v3'"),
+        ("--env Pendulum-v1", "DQN needs discrete actions"),
+        ("--gym-packages no_such_envs", "'no_such_envs' cannot be imported"),
+        ("--env-kwargs gravty:1", "gravty"),
+        ("--algos ppo", "there is no 'ppo'"),
+        ("--algos dqn --hyperparams gamma:0.9", "vanilla_dqn is the DQN that takes them"),
+        ("--hyperparams gama:0.9", "Did you mean 'gamma'"),
+        ("--hyperparams gamma:0.9 gamma:0.8", "'gamma' twice"),
+        ("--sweep gamma=0.9,1.5", "with gamma=1.5"),
+        ("--sweep loss=huber,l3", "'l3'"),
+        ("--sweep batch_size=10,1e1", "lists 10 twice"),
+        ("--sweep gamma=0.9,0.99 --hyperparams gamma:0.5", "'gamma' is set twice"),
+        ("--conf-file plian", "Shipped settings"),
+        ("--seeds 0", "seeds must be"),
+        ("--seeds 9999", "39,996 runs"),
+        ("--train-seeds 1 1", "lists 1 twice"),
+        ("--train-seeds 4294967296", "from 0 to"),
+        ("-n 0.5", "n_timesteps must be"),
+        ("--eval-epsilon nan", "eval_epsilon must be"),
+        ("--jobs 0", "jobs must be"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(tmp_path, capsys, options, message):
+    assert main(["compare", "--env", "CartPole-v1", "--out", str(tmp_path / "out"), *options.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_with_other_files_is_left_alone(tmp_path):
+    (tmp_path / "ddqn/CartPole-v1_1").mkdir(parents=True)
+    with pytest.raises(ValueError, match="is not a study"):
+        compare("CartPole-v1", out=tmp_path)
+
+
+def test_a_dry_run_shows_the_defaults_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    sweep = "policy_kwargs=dict(net_arch=[4,4]),dict(activation_fn=nn.Tanh)"
+    assert main(["compare", "--env", "CartPole-v1", "--dry-run", "--sweep", sweep]) == 0
+    out = capsys.readouterr().out
+    assert "40 of 40 runs to do" in out and "eval_episodes: 100" in out and "[4, 4]" in out
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_and_bad_arguments_load_no_torch():
+    script = """
+import sys
+from sb3_double_dueling.cli import main
+for words in ["--help", "compare --env LunarLander-v2", "compare --env A --seeds 0", "report .", "resume x"]:
+    try:
+        print(main(words.split()))
+    except SystemExit as exit:
+        print(exit.code)
+assert not {"torch", "ray", "matplotlib", "pandas"} & set(sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert result.stdout.split()[-5:] == ["0", "2", "2", "2", "2"]
+
+
+def test_resume_points_a_study_to_compare(study, capsys):
+    assert main(["resume", str(study / "out")]) == 2
+    assert "`compare` command continues" in capsys.readouterr().err
+
+
+def job_for(env, algo="ddqn", eval_episodes=3, hyperparams=None, env_kwargs=None):
+    options = Options(
+        [algo],
+        1,
+        1000,
+        {},
+        "plain",
+        hyperparams or {},
+        env_kwargs or {},
+        [],
+        eval_episodes,
+        None,
+        None,
+        1,
+        "cpu",
+        60,
+    )
+    experiments = build_experiments(find_env(env, []), options)
+    return experiments.baselines.get(algo) or experiments.settings[""]
+
+
+def test_atari_references_are_whole_unclipped_games():
+    job = job_for("SpaceInvadersNoFrameskip-v4")
+    with job.scratch_experiment() as (manager, model, _):
+        scores = scoring.Scorer(job, manager, model).references()
+    assert list(scores) == ["Random policy", "Always FIRE"]
+    assert scores["Always FIRE"] == [285] * 3
+    assert job.eval_epsilon == 0.01
+    assert human_scale(job.spec) == {"random": 148.0, "human": 1668.7}
+
+
+def test_a_baseline_plays_atari_at_four_frames_a_step():
+    with job_for("ALE/Pong-v5", "dqn").scratch_experiment() as (_, model, _):
+        model.env.reset()
+        first, second = (model.env.step([0])[3][0]["frame_number"] for _ in range(2))
+    assert second - first == 4
+
+
+def test_an_env_without_an_end_is_capped_and_says_so(monkeypatch):
+    monkeypatch.setattr(scoring, "STEP_CAP", 30)
+    job = job_for("Guess-v0", env_kwargs={"length": -1})
+    with job.scratch_experiment() as (manager, model, _):
+        episodes = scoring.Scorer(job, manager, model).final_episodes()
+    assert [(row["steps"], row["capped"]) for row in episodes] == [(30, 1)] * 3
+
+
+def test_the_score_is_unclipped_when_a_wrapper_ends_the_episode():
+    wrappers = [
+        "stable_baselines3.common.atari_wrappers.ClipRewardEnv",
+        {"gymnasium.wrappers.TimeLimit": {"max_episode_steps": 3}},
+    ]
+    job = job_for("Guess-v0", hyperparams={"env_wrapper": wrappers}, env_kwargs={"prize": 10})
+    with job.scratch_experiment() as (manager, model, _):
+        model.predict_q = lambda observations: observations
+        assert [row["score"] for row in scoring.Scorer(job, manager, model).final_episodes()] == [30] * 3
+
+
+@pytest.mark.slow
+def test_a_script_with_its_own_env_and_no_main_guard(tmp_path):
+    source = Path(study_envs.__file__).read_text().replace('"study_envs:Guess"', "Guess")
+    call = "compare('Guess-v0', algos=['ddqn'], seeds=1, n_timesteps=1200, hyperparams={'gamma': 0.5})"
+    script = tmp_path / "script.py"
+    script.write_text(f"{source}\nfrom sb3_double_dueling.study import compare\nassert {call}.is_complete\n")
+    subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
+    assert (tmp_path / "studies/Guess-v0/report.html").exists()
