@@ -63,7 +63,7 @@ def play_both(env_id, n_envs, n_steps, wrapper=sb3.AtariWrapper, env_kwargs=None
 @pytest.mark.parametrize(
     ("game", "n_envs", "n_steps", "options", "allowed_error"),
     [
-        ("Breakout", 2, 220, {}, 0),
+        ("Breakout", 2, 450, {}, 0),
         ("Breakout", 1, 250, {"terminal_on_life_loss": False, "frame_skip": 6, "screen_size": 64}, 0),
         ("SpaceInvaders", 1, 750, {}, 0.001),
         ("Qbert", 1, 400, {"clip_reward": False}, 0.1),
@@ -150,7 +150,9 @@ def test_large_seeds_repeat_and_each_game_has_its_own():
 
     def history():
         env.reset()
-        return np.array([env.step(np.array([action, action]))[0] for action in [2, 3] * 15])
+        steps = [env.step(np.array([action, action])) for action in [1, 3] * 100]
+        assert any(dones.any() for _, _, dones, _ in steps[:-10])  # reaches the second console
+        return np.array([observations for observations, *_ in steps])
 
     first = history()
     env.seed(2**32 - 1)
@@ -192,6 +194,7 @@ def test_monitor_files_are_written_then_appended_to(tmp_path):
     assert rows["l"].between(100, 103).all()
 
 
+@pytest.mark.slow
 def test_subprocess_envs_are_replaced(tmp_path):
     workers = make_vec_env(
         f"ale_py:{BREAKOUT}",

@@ -46,8 +46,8 @@ class Blueprint:
     opening_scores: dict[int, float]
     spec: gym.envs.registration.EnvSpec | None
 
-    def build(self) -> gym.Env:
-        env: gym.Env = NativeGame(self.settings)
+    def build(self, with_spare: bool) -> gym.Env:
+        env: gym.Env = NativeGame(self.settings, with_spare)
         env.spec = self.spec
         if self.monitor_kwargs is not None:
             # The Monitor that this one replaces has already started the file, or kept an older one.

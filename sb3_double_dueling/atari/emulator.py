@@ -35,21 +35,16 @@ class GameSettings:
     width: int
 
 
-class NativeGame(gym.Env, EzPickle):
+class _Console:
     """
-    Whole games with unclipped rewards, after no-op starts, frame skip, max-pooling and shrinking.
+    An ``AtariVectorEnv`` of one game, which plays on a thread of its own.
 
-    Each game has an ``AtariVectorEnv`` of its own, and so a thread of its own. A shared one can only
-    step all games together, whereas a lost life needs extra steps (FIRE) in that game alone.
+    A shared one can only step all games together, whereas a lost life needs extra steps (FIRE) in
+    that game alone.
     """
 
     def __init__(self, settings: GameSettings) -> None:
-        EzPickle.__init__(self, settings)
-        self.settings = settings
-        self.action_space = gym.spaces.Discrete(len(settings.action_meanings))
-        # Channels first: VecFrameStack shifts whole frames many times faster than interleaved pixels.
-        self.observation_space = gym.spaces.Box(0, 255, (1, settings.height, settings.width), np.uint8)
-        self._emulator = AtariVectorEnv(
+        self._ale = AtariVectorEnv(
             settings.game,
             num_envs=1,
             full_action_space=settings.full_action_space,
@@ -68,13 +63,50 @@ class NativeGame(gym.Env, EzPickle):
             reward_clipping=False,
             use_fire_reset=False,
         ).ale
-        self._shrink = Shrinker(settings.screen_shape, settings.height, settings.width)
         self._messages = {
             action: (np.array([action], np.int32), np.ones(1, np.float32))
             for action in range(len(settings.action_meanings))
         }
+        self.busy = False
+        self._result: Any = None
+
+    def restart(self, seed: int) -> None:
+        """Begin a game now. A seed of -1 continues the random stream."""
+        self.wait()
+        screens, infos = self._ale.reset(np.array([0]), np.array([seed], np.int32))
+        self._result = screens, [0], [False], [False], infos
+
+    def send(self, action: int) -> None:
+        """Play ``action`` in the background or, after a game over, begin the next game there."""
+        self.wait()
+        self.busy = True  # first, because a KeyboardInterrupt is raised when the call returns
+        self._ale.send(*self._messages[action])
+
+    def wait(self) -> Any:
+        """The latest screens, rewards, terminations, truncations and infos."""
+        if self.busy:
+            self.busy = False
+            self._result = self._ale.recv()
+        return self._result
+
+
+class NativeGame(gym.Env, EzPickle):
+    """
+    Whole games with unclipped rewards, after no-op starts, frame skip, max-pooling and shrinking.
+
+    :param with_spare: Begin the next game ahead on a second console. That takes as long as 20 steps,
+        for which all other envs would wait.
+    """
+
+    def __init__(self, settings: GameSettings, with_spare: bool) -> None:
+        EzPickle.__init__(self, settings, with_spare)
+        self.settings = settings
+        self.action_space = gym.spaces.Discrete(len(settings.action_meanings))
+        # Channels first: VecFrameStack shifts whole frames many times faster than interleaved pixels.
+        self.observation_space = gym.spaces.Box(0, 255, (1, settings.height, settings.width), np.uint8)
+        self._consoles = [_Console(settings) for _ in range(1 + with_spare)]  # the first is in play
+        self._shrink = Shrinker(settings.screen_shape, settings.height, settings.width)
         self._info: dict[str, Any] = {}
-        self._busy = False
 
     @property
     def ale(self) -> SimpleNamespace:
@@ -86,50 +118,49 @@ class NativeGame(gym.Env, EzPickle):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> AtariResetReturn:
         super().reset(seed=seed)
-        self._cancel_step()
-        # The word that AtariEnv gives its emulator, less the top bit; -1 keeps the random stream.
-        native_seed = -1 if seed is None else np.random.SeedSequence(seed).generate_state(2)[1] & LARGEST_INT
-        return self._observe(*self._emulator.reset(np.array([0]), np.array([native_seed], np.int32)))
+        console = self._consoles[0]
+        if seed is not None or not self._info:
+            for each in self._consoles:
+                each.restart(int(self.np_random.integers(LARGEST_INT)))
+        else:
+            _, _, game_over, _, _ = console.wait()
+            if game_over[0]:
+                console.send(0)
+                self._consoles.reverse()
+            else:
+                console.restart(-1)
+        frame, _, _, info = self._collect()
+        return frame, info
 
     def start_step(self, action: int) -> None:
         """Start playing ``action`` in the background. The next ``step`` collects the result."""
+        if action not in range(len(self.settings.action_meanings)):  # the thread would never answer
+            raise ValueError(f"Action {action} is not in {self.action_space}")
         if not self._info:  # like AtariEnv, a new or unpickled game is ready to play
             self.reset()
-        if action not in self._messages:  # the emulator's thread would never answer
-            raise ValueError(f"Action {action} is not in {self.action_space}")
-        self._cancel_step()
-        self._busy = True  # first, because a KeyboardInterrupt is raised when the call returns
-        self._emulator.send(*self._messages[action])
-
-    def _cancel_step(self) -> None:
-        """Drop the result of a step that was started and never collected."""
-        if self._busy:
-            self._busy = False
-            self._emulator.recv()
+        self._consoles[0].send(action)
 
     def step(self, action: int) -> AtariStepReturn:
-        if not self._busy:
+        if not self._consoles[0].busy:
             self.start_step(action)
-        self._busy = False
-        screens, rewards, game_over, _, infos = self._emulator.recv()
         frames_before = self._info["episode_frame_number"]
-        frame, info = self._observe(screens, infos)
-        # If an interrupted step ended the game, the emulator has begun the next one by itself.
-        terminated = bool(game_over[0]) or info["episode_frame_number"] < frames_before
+        frame, reward, game_over, info = self._collect()
+        # If an interrupted step ended the game, the console has begun the next one by itself.
+        terminated = game_over or info["episode_frame_number"] < frames_before
         truncated = info["episode_frame_number"] >= (self.settings.max_frames or LARGEST_INT)
-        return frame, float(rewards[0]), terminated, truncated, info
+        return frame, reward, terminated, truncated, info
 
-    def _observe(self, screens: np.ndarray, infos: dict[str, np.ndarray]) -> AtariResetReturn:
+    def _collect(self) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
+        screens, rewards, game_over, _, infos = self._consoles[0].wait()
         self._info = {key: infos[key].item() for key in INFO_KEYS}
         screen = screens[0, 0]
         if screen.ndim == 3:
             screen = cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY)
-        return self._shrink(screen)[None], dict(self._info)
+        return self._shrink(screen)[None], float(rewards[0]), bool(game_over[0]), dict(self._info)
 
     def close(self) -> None:
-        if hasattr(self, "_emulator"):
-            self._cancel_step()
-            del self._emulator  # ends its thread
+        while self._consoles:
+            self._consoles.pop().wait()  # dropping it ends its thread
 
 
 class FrameMonitor(Monitor):

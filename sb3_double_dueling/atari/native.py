@@ -1,5 +1,6 @@
 """ale-py's native emulator as an SB3 ``VecEnv``."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ class NativeAtari(VecEnvWrapper):
         if venv.render_mode is None:
             blueprints, seeds = _read_blueprints(venv), venv._seeds
             venv.close()
-            venv = _ThreadedVecEnv([blueprint.build for blueprint in blueprints])
+            venv = _ThreadedVecEnv([partial(blueprint.build, venv.num_envs > 1) for blueprint in blueprints])
             venv._seeds = seeds
         else:
             venv = VecTransposeImage(venv)
