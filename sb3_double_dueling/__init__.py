@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback
     from sb3_double_dueling.callbacks.overestimation import OverestimationCallback
     from sb3_double_dueling.callbacks.target_q import TargetQCallback
-    from sb3_double_dueling.checkpoints import load_checkpoint
+    from sb3_double_dueling.checkpoints import latest_checkpoint, load_checkpoint
     from sb3_double_dueling.guards import DivergenceError
     from sb3_double_dueling.policies import DuelingCnnPolicy, DuelingMlpPolicy, DuelingMultiInputPolicy
     from sb3_double_dueling.replay import CompactReplayBuffer
@@ -28,6 +28,7 @@ _MODULES = {
     "ResumeCheckpointCallback": "callbacks.checkpoint",
     "TargetQCallback": "callbacks.target_q",
     "VanillaDQN": "algorithms",
+    "latest_checkpoint": "checkpoints",
     "load_checkpoint": "checkpoints",
     "register": "zoo",
 }
@@ -44,6 +45,7 @@ __all__ = [
     "ResumeCheckpointCallback",
     "TargetQCallback",
     "VanillaDQN",
+    "latest_checkpoint",
     "load_checkpoint",
     "register",
 ]

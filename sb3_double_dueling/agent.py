@@ -1,6 +1,7 @@
 """Acting and storing: SB3's training loop with the same hooks, less what it repeats at every step."""
 
 import math
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import numpy as np
@@ -117,38 +118,42 @@ class Agent(Model):
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
-        callback.on_training_start(locals(), globals())
+        # SB3 tells no callback when `learn` raises. They find `on_exit` in their locals, for their clean-up.
+        with ExitStack() as on_exit:  # noqa: F841
+            callback.on_training_start(locals(), globals())
+            try:
+                self._alternate(total_timesteps, callback, log_interval)
+            except BaseException:
+                self._last_obs = None  # the envs may have moved on, so a later `learn` must reset them
+                raise
+            callback.on_training_end()
+        return self
+
+    def _alternate(self, total_timesteps: int, callback: BaseCallback, log_interval: int) -> None:
+        """Collect and train in turn."""
         # A model that goes on without its replay refills it first, acting with the policy that it has.
         buffer, first_step = self.replay_buffer, self.num_timesteps
         missing = 0 if buffer.full or not first_step else self.learning_starts - buffer.size() * buffer.n_envs
         refilled_at = first_step + missing
         memory_check_at: float = first_step + _STEPS_TO_MEASURE_REPLAY
-        try:
-            while self.num_timesteps < total_timesteps:
-                rollout = self.collect_rollouts(
-                    self.env,  # type: ignore[arg-type]
-                    train_freq=self.train_freq,  # type: ignore[arg-type]
-                    action_noise=self.action_noise,
-                    callback=callback,
-                    learning_starts=self.learning_starts,
-                    replay_buffer=self.replay_buffer,
-                    log_interval=log_interval,
-                )
-                if not rollout.continue_training:
-                    break
-                if self.num_timesteps >= memory_check_at:
-                    guards.check_replay_fits(self.replay_buffer, total_timesteps - self.num_timesteps)
-                    memory_check_at = math.inf
-                gradient_steps = (
-                    self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
-                )
-                if self.num_timesteps > max(self.learning_starts, refilled_at) and gradient_steps > 0:
-                    self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
-        except BaseException:
-            self._last_obs = None  # the envs may have moved on, so a later `learn` must reset them
-            raise
-        callback.on_training_end()
-        return self
+        while self.num_timesteps < total_timesteps:
+            rollout = self.collect_rollouts(
+                self.env,  # type: ignore[arg-type]
+                train_freq=self.train_freq,  # type: ignore[arg-type]
+                action_noise=self.action_noise,
+                callback=callback,
+                learning_starts=self.learning_starts,
+                replay_buffer=self.replay_buffer,
+                log_interval=log_interval,
+            )
+            if not rollout.continue_training:
+                break
+            if self.num_timesteps >= memory_check_at:
+                guards.check_replay_fits(self.replay_buffer, total_timesteps - self.num_timesteps)
+                memory_check_at = math.inf
+            gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
+            if self.num_timesteps > max(self.learning_starts, refilled_at) and gradient_steps > 0:
+                self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
 
     def _prepare_to_learn(self) -> None:
         """Check what may have changed since construction, and compile before the clock of ``time/fps`` starts."""

@@ -71,6 +71,14 @@ class TargetQCallback(BaseCallback):
             self._collect()
             self._write()
 
+    def state_dict(self) -> dict[str, Any]:
+        """The window that is still open, for a checkpoint."""
+        self.flush()
+        return {"totals": self._totals.copy(), "count": self._count, "step": self._last_update_step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._totals, self._count, self._last_update_step = state["totals"].copy(), state["count"], state["step"]
+
     def _init_callback(self) -> None:
         if not isinstance(self.model, VanillaDQN):
             raise TypeError(

@@ -106,9 +106,9 @@ class DenseEngine(Engine):
         )
 
     def warm_up(self) -> None:
-        from sb3_double_dueling.engines.dense.tape import Tape
+        from sb3_double_dueling.engines.dense.crew import Job, Tape
 
-        Tape().run()
+        Job([Tape()]).run()
 
     def from_numpy(self, arrays: Any) -> Any:
         return arrays

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sb3_double_dueling.engines.dense.simd import doubles, floats, integers, octets
+from sb3_double_dueling.engines.dense.simd import doubles, floats, integers, octets, quads
 from sb3_double_dueling.jit import kernel
 
 f32 = np.float32
@@ -45,7 +45,7 @@ def sum_rows(matrix: int, out: int, n_rows: int, width: int) -> None:
 def relu(address: int, size: int) -> None:
     values = floats(address)
     for index in range(size):
-        values[index] = ZERO if values[index] < ZERO else values[index]
+        values[index] *= f32(values[index] > ZERO)  # a condition here would compile to a slow masked store
 
 
 @kernel
@@ -178,35 +178,39 @@ def dueling_backward(value_gradient: int, gradient: int, samples: int, n_actions
 
 
 @kernel
-def find_background(images: int, background: int, votes: int, samples: int, size: int) -> None:
-    """Each pixel's commonest byte, by Boyer and Moore's majority vote. A miss costs time, not accuracy."""
-    leaders, leads = octets(background), octets(votes)
-    for index in range(size):
-        leads[index] = 0
+def gather_quads(images: int, out: int, offsets: int, samples: int, image_bytes: int, n_quads: int) -> None:
+    """Reorder each image of bytes, four pixels at a time."""
     for sample in range(samples):
-        pixels = octets(images + sample * size)
-        for index in range(size):
-            leader = pixels[index] if leads[index] == 0 else leaders[index]
-            leaders[index] = leader
-            leads[index] = np.uint8(leads[index] + (1 if leader == pixels[index] else 255))
+        image, row = images + sample * image_bytes, quads(out + 4 * sample * n_quads)
+        for index in range(n_quads):
+            row[index] = quads(image + integers(offsets)[index])[0]
 
 
 @kernel
-def subtract_background(
-    images: int, background: int, out: int, layout: int, samples: int, size: int, stride: int, scale: float
-) -> None:
-    """``out[layout] = (image - background) * scale`` for each image of bytes; ``out`` has rows of ``stride``."""
-    base, places, factor = octets(background), integers(layout), f32(scale)
+def find_background(images: int, background: int, samples: int, size: int) -> None:
+    """Each pixel's median over three images of bytes. A poor guess costs time, not accuracy."""
+    first, middle, last = octets(images), octets(images + samples // 2 * size), octets(images + (samples - 1) * size)
+    for index in range(size):
+        low, high = min(first[index], middle[index]), max(first[index], middle[index])
+        octets(background)[index] = max(low, min(high, last[index]))
+
+
+@kernel
+def subtract_background(images: int, background: int, out: int, samples: int, size: int, scale: float) -> None:
+    base, factor = octets(background), f32(scale)
     for sample in range(samples):
-        pixels, row = octets(images + sample * size), floats(out + 4 * sample * stride)
-        clear(out + 4 * sample * stride, stride)
-        for first in range(0, size, 8):
-            if (
-                first + 8 > size
-                or integers(images + sample * size + first)[0] != integers(background + first)[0]
-            ):
-                for index in range(first, min(first + 8, size)):
-                    row[places[index]] = (f32(pixels[index]) - f32(base[index])) * factor
+        pixels, row = octets(images + sample * size), floats(out + 4 * sample * size)
+        for index in range(size):
+            row[index] = (f32(pixels[index]) - f32(base[index])) * factor
+
+
+@kernel
+def spread_slopes(gradient: int, actions: int, slopes: int, samples: int, n_actions: int) -> None:
+    """Q's gradient: each sample's slope at its int64 action, and zero at the others."""
+    for sample in range(samples):
+        row, taken, slope = floats(gradient + 4 * sample * n_actions), integers(actions)[sample], floats(slopes)[sample]
+        for action in range(n_actions):
+            row[action] = slope if action == taken else ZERO
 
 
 @kernel
@@ -224,11 +228,16 @@ def adam(
 ) -> None:
     """Clip the gradient and take torch's Adam step. ``step`` already counts this one.
 
-    :param settings: float64: clip factor, learning rate, the betas, eps, L2 penalty, decoupled weight decay
+    :param settings: float64: largest gradient norm, learning rate, the betas, eps, L2 penalty, decoupled weight
+        decay, and the gradient's sum of squares in eight parts
     """
     weights, slopes, means, squares = floats(parameter), floats(gradient), floats(average), floats(square)
     values, count = doubles(settings), np.float64(floats(step)[0])
-    clip, learning_rate, beta1, beta2 = f32(values[0]), values[1], values[2], values[3]
+    squared_norm = 0.0
+    for part in range(7, 15):
+        squared_norm += values[part]
+    clip = f32(min(values[0] / (math.sqrt(squared_norm) + 1e-6), 1.0)) if values[0] < np.inf else ONE
+    learning_rate, beta1, beta2 = values[1], values[2], values[3]
     eps, penalty, shrink = f32(values[4]), f32(values[5]), f32(1 - learning_rate * values[6])
     step_size, correction = f32(learning_rate / (1 - beta1**count)), f32(1 / math.sqrt(1 - beta2**count))
     rate1, rate2, keep2 = f32(1 - beta1), f32(1 - beta2), f32(beta2)

@@ -122,7 +122,7 @@ class Recording:
         firsts = np.arange(self._samples)[:, None] * inputs.values.shape[1]
         patches = Matrix(inputs.values, (firsts + corners.ravel()).ravel(), within[order])
 
-        weights = Matrix.of(allocate(len(order), layer.out_channels))
+        weights = Matrix.of(allocate(layer.out_channels, len(order))).T
         self.forward.copy(_filters(memory_of(layer.weight), order), weights.T)
         channels_last = np.arange(corners.size * layer.out_channels).reshape(*corners.shape, -1)
         return patches, order, weights, self._new_signal(channels_last.size, channels_last.transpose(2, 0, 1))
@@ -150,14 +150,15 @@ class Recording:
 
     def _first_convolution(self, layer: nn.Conv2d, images: Signal) -> Signal:
         """conv(image) = conv(background) + conv(image - background), and the difference is mostly zeros."""
-        layout, size = _cell_layout(images.values.shape[1:], layer.stride), images.values[0].size
-        stride, places = int(layout.max()) + 1, layout.ravel().astype(np.int64)
-        background, votes, black = np.zeros((3, size), np.uint8)
-        differences, scenery = allocate(self._samples, stride), allocate(1, stride)
-        self.forward.call(kernels.find_background, images.values, background, votes, self._samples, size)
-        for source, base, rows in ((images.values, background, differences), (background, black, scenery)):
-            arguments = (source, base, rows, places, len(rows), size, stride)
-            self.forward.call(kernels.subtract_background, *arguments, real=self._network.pixel_scale)
+        layout, quad_offsets = _cells(images.values.shape[1:])
+        size, scale = layout.size, self._network.pixel_scale
+        cells, (background, black) = np.zeros((self._samples, size), np.uint8), np.zeros((2, size), np.uint8)
+        differences, scenery = allocate(self._samples, size), allocate(1, size)
+        sizes = (self._samples, images.values[0].size, len(quad_offsets))
+        self.forward.call(kernels.gather_quads, images.values, cells, quad_offsets, *sizes)
+        self.forward.call(kernels.find_background, cells, background, self._samples, size)
+        self.forward.call(kernels.subtract_background, cells, background, differences, self._samples, size, real=scale)
+        self.forward.call(kernels.subtract_background, background, black, scenery, 1, size, real=scale)
 
         patches, order, weights, out = self._prepare_convolution(layer, Signal(differences, layout=layout))
         width, n_pixels = out.values.shape[1], len(patches.rows) // self._samples
@@ -245,9 +246,13 @@ def _by_pixel(images: np.ndarray, layer: nn.Conv2d) -> Matrix:
     return Matrix.of(images.reshape(-1, layer.out_channels))
 
 
-def _cell_layout(shape: tuple[int, ...], stride: tuple[int, ...]) -> np.ndarray:
-    """Keep each stride-sized cell of an image together, so that a patch is a few long runs of memory."""
-    (channels, rows, columns), (down, across) = shape, stride
-    channel, y, x = np.indices(shape)
-    cell = y // down * -(-columns // across) + x // across
-    return ((cell * channels + channel) * down + y % down) * across + x % across
+def _cells(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Keep each 4 x 4 cell of an image together, so that a patch is two long runs of memory.
+
+    Return where each pixel goes, and where each four pixels come from. Pixels past the last cell are in no patch.
+    """
+    channels, rows, columns = shape[0], shape[1] // 4, shape[2] // 4
+    pixels = np.arange(np.prod(shape)).reshape(shape)[:, : 4 * rows, : 4 * columns]
+    sources = pixels.reshape(channels, rows, 4, columns, 4).transpose(1, 3, 0, 2, 4)
+    places = np.arange(sources.size).reshape(sources.shape).transpose(2, 0, 3, 1, 4).reshape(pixels.shape)
+    return places, sources[..., 0].ravel().astype(np.int64)

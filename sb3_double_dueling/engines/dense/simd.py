@@ -1,4 +1,4 @@
-"""Pointers and 64-float vectors for Numba, which has neither. LLVM maps them to the CPU at hand."""
+"""Pointers, atomics and 64-float vectors for Numba, which lacks them. LLVM maps them to the CPU at hand."""
 
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +52,25 @@ floats = _pointer_to(types.float32, ir.FloatType())
 doubles = _pointer_to(types.float64, ir.DoubleType())
 integers = _pointer_to(types.int64, ir.IntType(64))
 octets = _pointer_to(types.uint8, ir.IntType(8))
+quads = _pointer_to(types.uint32, _INT)
+
+
+@_instruction(types.int64(types.int64))
+def load_acquire(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, address.type.as_pointer()), "acquire", 8, typ=address.type)
+
+
+@_instruction(types.boolean(types.int64, types.int64, types.int64))
+def compare_and_swap(builder: Any, address: Any, expected: Any, new: Any) -> Any:
+    pointer = builder.inttoptr(address, address.type.as_pointer())
+    return builder.extract_value(builder.cmpxchg(pointer, expected, new, "seq_cst"), 1)
+
+
+@_instruction(types.void(types.int64))
+def call_function(builder: Any, address: Any) -> None:
+    """Call a C function without arguments by its address, which cached code could not hold as a constant."""
+    builder.call(builder.inttoptr(address, ir.FunctionType(_INT, []).as_pointer()), [])
+
 
 _vector = _Vector()
 

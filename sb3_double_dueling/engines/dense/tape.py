@@ -1,19 +1,16 @@
 """Kernel calls recorded once and replayed by one compiled loop, so that a pass costs one call from Python."""
 
-import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from sb3_double_dueling.engines.dense import kernels, product
-from sb3_double_dueling.engines.dense.simd import LANES
-from sb3_double_dueling.jit import entry_point
+from sb3_double_dueling.engines.dense.simd import LANES, doubles, integers
+from sb3_double_dueling.jit import kernel
 
 _MAX_ARGUMENTS = 8
-#: A kernel's place here is its code in ``_replay``.
+#: A kernel's place here is its code in ``replay``.
 _KERNELS = (
     product.product,
     product.dot_products,
@@ -30,68 +27,67 @@ _KERNELS = (
     kernels.layer_norm_backward,
     kernels.dueling,
     kernels.dueling_backward,
+    kernels.gather_quads,
     kernels.find_background,
     kernels.subtract_background,
+    kernels.spread_slopes,
     kernels.add_squares,
     kernels.adam,
     kernels.count_step,
 )
+_CALL_LENGTH = _MAX_ARGUMENTS + 2
 
 
-def _compile_replay(source_digest: str) -> Any:
-    @entry_point
-    def replay(calls: np.ndarray) -> None:
-        # Numba's cache notices edits to this file and to closure variables, but not to the kernels' files.
-        _ = source_digest
-        for call in calls:
-            code, real = call[_MAX_ARGUMENTS], np.int64(call[_MAX_ARGUMENTS + 1]).view(np.float64)
-            given = to_fixed_tuple(call, _MAX_ARGUMENTS)
-            if code == 0:
-                product.product(*given)
-            elif code == 1:
-                product.dot_products(*given[:7])
-            elif code == 2:
-                product.copy(*given[:4])
-            elif code == 3:
-                kernels.repeat(*given[:4])
-            elif code == 4:
-                kernels.add(*given[:3], real)
-            elif code == 5:
-                kernels.clear(*given[:2])
-            elif code == 6:
-                kernels.sum_rows(*given[:4])
-            elif code == 7:
-                kernels.relu(*given[:2])
-            elif code == 8:
-                kernels.relu_backward(*given[:3])
-            elif code == 9:
-                kernels.activate(*given[:4], real)
-            elif code == 10:
-                kernels.multiply(*given[:3])
-            elif code == 11:
-                kernels.layer_norm(*given[:7], real)
-            elif code == 12:
-                kernels.layer_norm_backward(*given[:7])
-            elif code == 13:
-                kernels.dueling(*given[:4])
-            elif code == 14:
-                kernels.dueling_backward(*given[:4])
-            elif code == 15:
-                kernels.find_background(*given[:5])
-            elif code == 16:
-                kernels.subtract_background(*given[:7], real)
-            elif code == 17:
-                kernels.add_squares(*given[:3])
-            elif code == 18:
-                kernels.adam(*given[:7])
-            else:
-                kernels.count_step(*given[:1])
-
-    return replay
-
-
-_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_replay = _compile_replay(hashlib.sha256(_sources).hexdigest())
+@kernel
+def replay(table: int, n_calls: int) -> None:
+    for index in range(n_calls):
+        address = table + 8 * _CALL_LENGTH * index
+        call, real = integers(address), doubles(address)[_MAX_ARGUMENTS + 1]
+        code, given = call[_MAX_ARGUMENTS], (call[0], call[1], call[2], call[3], call[4], call[5], call[6], call[7])
+        if code == 0:
+            product.product(*given)
+        elif code == 1:
+            product.dot_products(*given[:7])
+        elif code == 2:
+            product.copy(*given[:4])
+        elif code == 3:
+            kernels.repeat(*given[:4])
+        elif code == 4:
+            kernels.add(*given[:3], real)
+        elif code == 5:
+            kernels.clear(*given[:2])
+        elif code == 6:
+            kernels.sum_rows(*given[:4])
+        elif code == 7:
+            kernels.relu(*given[:2])
+        elif code == 8:
+            kernels.relu_backward(*given[:3])
+        elif code == 9:
+            kernels.activate(*given[:4], real)
+        elif code == 10:
+            kernels.multiply(*given[:3])
+        elif code == 11:
+            kernels.layer_norm(*given[:7], real)
+        elif code == 12:
+            kernels.layer_norm_backward(*given[:7])
+        elif code == 13:
+            kernels.dueling(*given[:4])
+        elif code == 14:
+            kernels.dueling_backward(*given[:4])
+        elif code == 15:
+            kernels.gather_quads(*given[:6])
+        elif code == 16:
+            kernels.find_background(*given[:4])
+        elif code == 17:
+            kernels.subtract_background(*given[:5], real)
+        elif code == 18:
+            kernels.spread_slopes(*given[:5])
+        elif code == 19:
+            kernels.add_squares(*given[:3])
+        elif code == 20:
+            kernels.adam(*given[:7])
+        elif code == 21:
+            kernels.count_step(*given[:1])
 
 
 def allocate(*shape: int) -> np.ndarray:
@@ -141,15 +137,13 @@ class Tape:
     def __init__(self, scratch: np.ndarray | None = None) -> None:
         self._scratch = scratch
         self._calls: list[list[int]] = []
-        self._table: np.ndarray | None = None
         self._arrays: list[np.ndarray] = []
 
-    def call(self, kernel: Any, *arguments: np.ndarray | Matrix | int | None, real: float = 0.0) -> None:
+    def call(self, function: Any, *arguments: np.ndarray | Matrix | int | None, real: float = 0.0) -> None:
         """Record a call. ``real`` is the last argument of a kernel that takes a float."""
         encoded = [self._encode(argument) for argument in arguments]
         padding = [0] * (_MAX_ARGUMENTS - len(encoded))
-        self._calls.append([*encoded, *padding, _KERNELS.index(kernel), int(np.float64(real).view(np.int64))])
-        self._table = None
+        self._calls.append([*encoded, *padding, _KERNELS.index(function), int(np.float64(real).view(np.int64))])
 
     def product(self, left: Matrix, right: Matrix, out: Matrix, start: np.ndarray | None = None) -> None:
         """Record ``out = start + left @ right`` for a plain ``out``, or ``out += left @ right``."""
@@ -173,12 +167,9 @@ class Tape:
     def extend(self, other: "Tape") -> None:
         self._calls += other._calls
         self._arrays += other._arrays
-        self._table = None
 
-    def run(self) -> None:
-        if self._table is None:
-            self._table = np.array(self._calls, np.int64).reshape(-1, _MAX_ARGUMENTS + 2)
-        _replay(self._table)
+    def table(self) -> np.ndarray:
+        return np.array(self._calls, np.int64).reshape(-1, _CALL_LENGTH)
 
     def _encode(self, argument: np.ndarray | Matrix | int | None) -> int:
         if isinstance(argument, Matrix):

@@ -1,0 +1,146 @@
+"""Running tapes side by side, on helper threads that step aside when the cores are needed elsewhere.
+
+A pass takes about as long as waking a thread, so a helper polls for work. It sleeps after a millisecond without
+any, and rests when it finds itself sharing a core. The caller runs whatever no helper has begun, so it never waits
+for a sleeping thread, and results do not depend on who ran what.
+"""
+
+import ctypes
+import hashlib
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sb3_double_dueling.engines.dense.simd import call_function, compare_and_swap, integers, load_acquire
+from sb3_double_dueling.engines.dense.tape import Tape, replay
+from sb3_double_dueling.jit import entry_point, kernel
+
+MAX_THREADS = 8
+_IDLE, _POSTED, _TAKEN = range(3)
+#: A helper's mailbox is a cache line or two of its own: state, then the address and length of a tape.
+_MAILBOX_BYTES = 128
+_IDLE_POLLS = 2000
+_TAPES_A_SHIFT = 100
+_LEAST_CPU_SHARE = 0.75
+_SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.005, 2.0
+
+_yield = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+_YIELD = ctypes.cast(_yield, ctypes.c_void_p).value
+
+
+@kernel
+def _lead(phases: np.ndarray, mailboxes: int, yield_core: int) -> None:
+    for tapes in phases:
+        for thread in range(1, len(tapes) if mailboxes else 0):
+            mailbox = mailboxes + thread * _MAILBOX_BYTES
+            integers(mailbox)[1], integers(mailbox)[2] = tapes[thread, 0], tapes[thread, 1]
+            compare_and_swap(mailbox, _IDLE, _POSTED)
+        for thread in range(len(tapes)):
+            if not (thread and mailboxes) or compare_and_swap(mailboxes + thread * _MAILBOX_BYTES, _POSTED, _IDLE):
+                replay(tapes[thread, 0], tapes[thread, 1])
+        for thread in range(1, len(tapes) if mailboxes else 0):
+            while load_acquire(mailboxes + thread * _MAILBOX_BYTES) != _IDLE:
+                call_function(yield_core)
+
+
+@kernel
+def _help(mailbox: int, yield_core: int) -> int:
+    """Work a shift. Return 0 if it ended for lack of work."""
+    for _ in range(_TAPES_A_SHIFT):
+        polls = 0
+        while not (load_acquire(mailbox) == _POSTED and compare_and_swap(mailbox, _POSTED, _TAKEN)):
+            polls += 1
+            if polls > _IDLE_POLLS:
+                return 0
+            call_function(yield_core)
+        replay(integers(mailbox)[1], integers(mailbox)[2])
+        compare_and_swap(mailbox, _TAKEN, _IDLE)
+    return 1
+
+
+def _compile(source_digest: str) -> Any:
+    @entry_point
+    def work(phases: np.ndarray, mailbox: int, yield_core: int) -> int:
+        """One entry for both roles, since each entry holds a copy of every kernel."""
+        # Numba's cache notices edits to this file and to closure variables, but not to the kernels' files.
+        _ = source_digest
+        if len(phases) == 0:
+            return _help(mailbox, yield_core)
+        _lead(phases, mailbox, yield_core)
+        return 0
+
+    return work
+
+
+_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_work = _compile(hashlib.sha256(_sources).hexdigest())
+
+
+class _Helper(threading.Thread):
+    def __init__(self, mailbox: np.ndarray) -> None:
+        super().__init__(name="dense-engine", daemon=True)
+        self._mailbox = mailbox
+        self.wanted = threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        no_phases, rest = np.empty((0, 0, 2), np.int64), _SHORTEST_REST_SECONDS
+        while self.wanted.wait():
+            began, cpu_began = time.perf_counter(), time.thread_time()
+            if not _work(no_phases, self._mailbox.ctypes.data, _YIELD):
+                self.wanted.clear()
+            if time.thread_time() - cpu_began < _LEAST_CPU_SHARE * (time.perf_counter() - began):
+                time.sleep(rest)
+                rest = min(2 * rest, _LONGEST_REST_SECONDS)
+            else:
+                rest = max(rest / 2, _SHORTEST_REST_SECONDS)
+
+
+class _Crew:
+    """The process's helpers. They serve one job at a time; another thread's job meanwhile runs alone."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.Lock()
+        self._mailboxes = np.zeros(MAX_THREADS * _MAILBOX_BYTES // 8, np.int64)
+        self.address = self._mailboxes.ctypes.data
+        self._helpers: list[_Helper] = []
+
+    def wake(self, count: int) -> None:
+        while len(self._helpers) < count:
+            self._helpers.append(_Helper(self._mailboxes[(len(self._helpers) + 1) * _MAILBOX_BYTES // 8 :]))
+        for helper in self._helpers[:count]:
+            if not helper.wanted.is_set():
+                helper.wanted.set()
+
+
+_crew = _Crew()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_crew.reset)
+
+
+class Job:
+    """Phases that run one after another, each with a tape for every thread."""
+
+    def __init__(self, *phases: list[Tape]) -> None:
+        self._tables = [[tape.table() for tape in tapes] for tapes in phases]
+        self._tapes = phases  # they keep the arrays alive
+        self._phases = np.array([[(table.ctypes.data, len(table)) for table in row] for row in self._tables], np.int64)
+        self._n_helpers = len(phases[0]) - 1
+
+    def run(self) -> None:
+        if not (self._n_helpers and _crew.lock.acquire(blocking=False)):
+            _work(self._phases, 0, _YIELD)
+            return
+        try:
+            _crew.wake(self._n_helpers)
+            _work(self._phases, _crew.address, _YIELD)
+        finally:
+            _crew.lock.release()
