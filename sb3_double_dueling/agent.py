@@ -41,6 +41,7 @@ class Agent(Model):
         self._linear_settings = self._exploration_settings()
         self._linear_schedule = self.exploration_schedule
         self._acting_stream = "evaluation"
+        self._acts_plainly = False
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_linear_schedule"]
@@ -162,6 +163,11 @@ class Agent(Model):
         check_precision(self.precision, self.device)
         guards.check_wrapper_order(self.env, self._vec_normalize_env)
         self._configure_replay()
+        self._acts_plainly = (
+            getattr(self.predict, "__func__", None) is Agent.predict
+            and type(self.policy).obs_to_tensor is DQNPolicy.obs_to_tensor
+            and self._policy_takes_argmax()
+        )
         if self.engine.name != "dense" or self.precision != "fp32":
             self._choose_engine()  # what stood in the dense engine's way may be gone
         self.engine.warm_up()
@@ -217,7 +223,7 @@ class Agent(Model):
         ):
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
             new_obs, rewards, dones, infos = env.step(actions)
-            ended = dones.nonzero()[0].tolist()
+            ended = [index for index, done in enumerate(dones.tolist()) if done]
             self._check_step(new_obs, rewards, ended, infos)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
@@ -244,10 +250,15 @@ class Agent(Model):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the envs, and the same counted from 0 for the replay."""
         space = self.action_space
+        stream = self._streams["exploration"]
         if self.num_timesteps < learning_starts:
-            actions = random_actions(space, n_envs, self._streams["exploration"])
-        else:
-            self._acting_stream = "exploration"  # through `predict`, which users override
+            actions = random_actions(space, n_envs, stream)
+        elif self._acts_plainly:
+            actions = epsilon_greedy(
+                lambda: self._argmax(self._last_obs), self.exploration_rate, space, n_envs, stream
+            )
+        else:  # the user's own `predict`, or policy
+            self._acting_stream = "exploration"
             try:
                 actions = self.predict(self._last_obs, deterministic=False)[0]
             finally:
@@ -288,8 +299,8 @@ class Agent(Model):
         original = next_obs = (
             kept if normalizer is None or not normalizer.norm_obs else _copy(normalizer.old_obs)
         )
-        for env in dones.nonzero()[0]:
-            if (last := infos[env].get("terminal_observation")) is not None:
+        for env, done in enumerate(dones.tolist()):
+            if done and (last := infos[env].get("terminal_observation")) is not None:
                 next_obs = _copy(original) if next_obs is original else next_obs
                 _set_row(next_obs, env, last if normalizer is None else normalizer.unnormalize_obs(last))
         if isinstance(next_obs, dict):  # SB3's Dict buffers reshape entries in place
@@ -332,7 +343,11 @@ class Agent(Model):
 
 
 def _copy(observations: Any) -> Any:
-    return map_observations(np.array, observations)
+    return (
+        observations.copy("K")
+        if isinstance(observations, np.ndarray)
+        else map_observations(np.array, observations)
+    )
 
 
 def _set_row(observations: Any, env: int, observation: Any) -> None:

@@ -70,15 +70,15 @@ class VanillaDQN(Agent):
     def _record(self, statistics: np.ndarray) -> None:
         self._n_updates += len(statistics)
         self.update_statistics = statistics
-        logger, totals = self.logger, np.add.reduce(statistics).tolist()
-        if not math.isfinite(sum(totals)):
+        logger, means = self.logger, (statistics[0] if len(statistics) == 1 else statistics.mean(0)).tolist()
+        if not math.isfinite(sum(means)):
             raise DivergenceError(
                 f"Learning has diverged by step {self.num_timesteps}: the Q-values or the loss are no longer finite. "
                 "Try a lower learning_rate, a max_grad_norm, or smaller rewards and observations."
             )
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for key, total in zip(_LOG_KEYS, totals, strict=True):
-            logger.record(key, total / len(statistics))
+        for key, mean in zip(_LOG_KEYS, means, strict=True):
+            logger.record(key, mean)
 
     def _needs_tensors(self) -> bool:
         method = getattr(self.compute_target, "__func__", None)

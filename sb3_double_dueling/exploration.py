@@ -28,6 +28,8 @@ def epsilon_greedy(
     stream: np.random.Generator,
 ) -> np.ndarray:
     """Each of ``count`` envs tosses its own coin. ``greedy`` is called only if one of them needs it."""
+    if count == 1:  # the common case, in a third of the time
+        return random_actions(space, 1, stream) if stream.random() < epsilon else greedy()
     explores = stream.random(count) < epsilon
     n_exploring = np.count_nonzero(explores)
     if n_exploring == count:

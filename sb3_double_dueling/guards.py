@@ -1,5 +1,6 @@
 """Checks that stop a run before it learns from garbage or outgrows the machine."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,18 @@ class DivergenceError(ValueError):
     """The network's values or weights are no longer finite. As a ValueError, it prunes the zoo's Optuna trial."""
 
 
+def _all_finite(values: np.ndarray) -> bool:
+    if values.size <= 32:  # this runs at every step, and Python adds a few numbers faster than NumPy starts
+        return math.isfinite(sum(values.ravel().tolist())) or bool(np.isfinite(values).all())
+    return values.dtype.kind != "f" or bool(np.isfinite(values).all())
+
+
 def require_finite(values: Any, name: str, step: int, first_env: int = 0) -> None:
     """:param values: a reward or an observation for each env"""
     if isinstance(values, dict):
         for key, part in values.items():
             require_finite(part, f"{name}[{key!r}]", step, first_env)
-    elif (
-        values.dtype.kind == "f" and 0 in np.isfinite(values).tobytes()
-    ):  # faster than `all` on a few numbers
+    elif not _all_finite(values):
         env, *index = np.argwhere(~np.isfinite(values))[0].tolist()
         raise ValueError(
             f"Env {first_env + env} returned {values[(env, *index)]} as its {name}{index or ''} at step {step}. "

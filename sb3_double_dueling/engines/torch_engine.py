@@ -49,7 +49,7 @@ class TorchEngine(Engine):
         return array.numpy(force=True)
 
     def means(self, rows: list[th.Tensor]) -> np.ndarray:
-        return self.to_numpy(th.stack(rows).mean(1)).astype(np.float64)
+        return self.to_numpy(th.stack(rows).mean(1))
 
     def _evaluate(self, network: th.nn.Module, observations: Any) -> th.Tensor:
         if self._channels_last:

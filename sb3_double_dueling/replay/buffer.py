@@ -28,6 +28,10 @@ def _window_kernel() -> Callable[..., None]:
     return follow_windows
 
 
+def _shaped(values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    return values if getattr(values, "shape", None) == shape else np.asarray(values).reshape(shape)
+
+
 class CompactReplayBuffer(NStepReplayBuffer):
     """Keeps each frame once, makes n-step returns for any observation space, and can sample by priority.
 
@@ -99,26 +103,23 @@ class CompactReplayBuffer(NStepReplayBuffer):
         done: np.ndarray,
         infos: list[dict],
     ) -> None:
-        slot, obs, next_obs = self.pos, self._parts(obs), self._parts(next_obs)
+        slot, n_envs, obs, next_obs = self.pos, self.n_envs, self._parts(obs), self._parts(next_obs)
         self.continues[slot - 1] = self._trajectories_open
         for key, storage in self._storages.items():
-            for env in storage.add(slot, self._by_env(obs[key]), self._by_env(next_obs[key])):
+            shape = storage.observations.shape[1:]
+            for env in storage.add(slot, _shaped(obs[key], shape), _shaped(next_obs[key], shape)):
                 self.continues[slot - 1, env] = False
         self.continues[slot] = False
         self._trajectories_open = True
-        self.actions[slot] = np.asarray(action).reshape(-1, 1)
+        self.actions[slot] = _shaped(action, (n_envs, 1))
         self.rewards[slot], self.dones[slot] = reward, done
         if self.handle_timeout_termination:
-            self.timeouts[slot] = [info.get("TimeLimit.truncated", False) for info in infos]
+            for env, info in enumerate(infos):
+                self.timeouts[slot, env] = info.get("TimeLimit.truncated", False)
         if self.priorities is not None:
-            self.priorities.add(slot * self.n_envs, self.n_envs)
+            self.priorities.add(slot * n_envs, n_envs)
         self.pos = (slot + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
-
-    def _by_env(self, observations: Any) -> np.ndarray:
-        """As in SB3, one env's observation may come without its leading axis."""
-        observations = np.asarray(observations)
-        return observations if observations.shape[:1] == (self.n_envs,) else observations[None]
 
     def end_trajectories(self) -> None:
         """What is added next does not go on from what was added last, even if the observations agree."""

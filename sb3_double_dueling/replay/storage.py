@@ -39,7 +39,7 @@ class FrameArray:
         return self.shape[0]
 
     def split(self, observation: np.ndarray) -> Frames:
-        observation = np.asarray(observation, self.dtype).reshape(self.shape[2:])
+        observation = np.asarray(observation, self.dtype)
         ordered = np.moveaxis(observation, -1, 0) if self._stacked_last else observation
         data = np.ascontiguousarray(ordered).reshape(self.n_frames, -1)
         return tuple(frame.tobytes() for frame in data)
@@ -85,17 +85,17 @@ class PlainStorage:
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.observations, self.next_observations = np.zeros(shape, dtype), np.zeros(shape, dtype)
+        self._latest = b""
 
     def add(self, slot: int, observations: np.ndarray, next_observations: np.ndarray) -> list[int]:
         """Store a row for each env. Return the envs that do not go on from the previous slot's next observation."""
-        previous, shape = self.next_observations[slot - 1], self.observations.shape[1:]
-        self.observations[slot] = observations.reshape(shape)
-        stored = self.observations[slot]
-        unbroken = stored.tobytes() == previous.tobytes()
-        jumps = (
-            [] if unbroken else np.flatnonzero((stored != previous).reshape(len(stored), -1).any(1)).tolist()
-        )
-        self.next_observations[slot] = next_observations.reshape(shape)
+        jumps = []
+        self.observations[slot] = observations
+        if observations.tobytes() != self._latest:
+            differs = self.observations[slot] != self.next_observations[slot - 1]
+            jumps = np.flatnonzero(differs.reshape(len(differs), -1).any(1)).tolist()
+        self.next_observations[slot] = next_observations
+        self._latest = next_observations.tobytes()
         return jumps
 
     def take(self, positions: np.ndarray, next_positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

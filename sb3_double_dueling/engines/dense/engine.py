@@ -120,7 +120,7 @@ class DenseEngine(Engine):
         return array
 
     def means(self, rows: list[np.ndarray]) -> np.ndarray:
-        return np.add.reduce(rows, axis=1, dtype=np.float64) / len(rows[0])
+        return np.add.reduce(np.concatenate(rows).reshape(len(rows), -1), 1) / len(rows[0])
 
     def predict(self, observations: Any) -> np.ndarray:
         samples = n_samples(observations)

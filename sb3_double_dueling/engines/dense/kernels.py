@@ -189,14 +189,20 @@ def gather_quads(images: int, out: int, offsets: int, samples: int, image_bytes:
 @kernel
 def find_background(images: int, background: int, samples: int, size: int) -> None:
     """Each pixel's median over three images of bytes. A poor guess costs time, not accuracy."""
-    first, middle, last = octets(images), octets(images + samples // 2 * size), octets(images + (samples - 1) * size)
+    first, middle, last = (
+        octets(images),
+        octets(images + samples // 2 * size),
+        octets(images + (samples - 1) * size),
+    )
     for index in range(size):
         low, high = min(first[index], middle[index]), max(first[index], middle[index])
         octets(background)[index] = max(low, min(high, last[index]))
 
 
 @kernel
-def subtract_background(images: int, background: int, out: int, samples: int, size: int, scale: float) -> None:
+def subtract_background(
+    images: int, background: int, out: int, samples: int, size: int, scale: float
+) -> None:
     base, factor = octets(background), f32(scale)
     for sample in range(samples):
         pixels, row = octets(images + sample * size), floats(out + 4 * sample * size)
@@ -208,7 +214,11 @@ def subtract_background(images: int, background: int, out: int, samples: int, si
 def spread_slopes(gradient: int, actions: int, slopes: int, samples: int, n_actions: int) -> None:
     """Q's gradient: each sample's slope at its int64 action, and zero at the others."""
     for sample in range(samples):
-        row, taken, slope = floats(gradient + 4 * sample * n_actions), integers(actions)[sample], floats(slopes)[sample]
+        row, taken, slope = (
+            floats(gradient + 4 * sample * n_actions),
+            integers(actions)[sample],
+            floats(slopes)[sample],
+        )
         for action in range(n_actions):
             row[action] = slope if action == taken else ZERO
 

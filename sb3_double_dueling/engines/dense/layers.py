@@ -157,7 +157,9 @@ class Recording:
         sizes = (self._samples, images.values[0].size, len(quad_offsets))
         self.forward.call(kernels.gather_quads, images.values, cells, quad_offsets, *sizes)
         self.forward.call(kernels.find_background, cells, background, self._samples, size)
-        self.forward.call(kernels.subtract_background, cells, background, differences, self._samples, size, real=scale)
+        self.forward.call(
+            kernels.subtract_background, cells, background, differences, self._samples, size, real=scale
+        )
         self.forward.call(kernels.subtract_background, background, black, scenery, 1, size, real=scale)
 
         patches, order, weights, out = self._prepare_convolution(layer, Signal(differences, layout=layout))

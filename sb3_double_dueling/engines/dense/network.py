@@ -84,7 +84,9 @@ def read_network(q_net: nn.Module) -> Network:
     _require_pattern(trunk, f"((Ca?)+F)?{_DENSE}*")
     convolves = bool(trunk) and isinstance(trunk[0], nn.Conv2d)
     _require(not convolves or is_image_space(space), "convolutions on anything but images of bytes")
-    _require(not convolves or (trunk[0].kernel_size, trunk[0].stride) == ((8, 8), (4, 4)), "this first convolution")
+    _require(
+        not convolves or (trunk[0].kernel_size, trunk[0].stride) == ((8, 8), (4, 4)), "this first convolution"
+    )
     input_shape = space.shape if convolves and space.shape else (_n_features(space),)
     shape = _output_shape(trunk, input_shape)
     for stream in streams:

@@ -51,7 +51,9 @@ class ForwardPass:
 class LearningPass(ForwardPass):
     """A forward pass that can be followed by the backward pass and an Adam step."""
 
-    def __init__(self, network: Network, samples: int, adam_state: dict[th.Tensor, dict[str, th.Tensor]]) -> None:
+    def __init__(
+        self, network: Network, samples: int, adam_state: dict[th.Tensor, dict[str, th.Tensor]]
+    ) -> None:
         self._parameters = list(adam_state)
         self._gradients: list[dict[th.Tensor, np.ndarray]] = []
         super().__init__(network, samples)
@@ -60,7 +62,9 @@ class LearningPass(ForwardPass):
         backward, add_up, step = ([Tape() for _ in self._shards] for _ in range(3))
         for tape, recording, shard in zip(backward, self._recordings, self._shards, strict=True):
             q = recording.q
-            tape.call(kernels.spread_slopes, q.gradient, self._actions[shard], self._slopes[shard], *q.values.shape)
+            tape.call(
+                kernels.spread_slopes, q.gradient, self._actions[shard], self._slopes[shard], *q.values.shape
+            )
             tape.extend(recording.backward)
         backward[0].call(kernels.clear, self._settings[7:], 2 * MAX_THREADS)
         for parameter, state in adam_state.items():
@@ -76,7 +80,9 @@ class LearningPass(ForwardPass):
     ) -> None:
         """Each thread adds up, measures and steps its own slice of the parameter."""
         gradients = [gradients[parameter].ravel() for gradients in self._gradients]
-        weights, means, squares = (memory_of(x).ravel() for x in (parameter, state["exp_avg"], state["exp_avg_sq"]))
+        weights, means, squares = (
+            memory_of(x).ravel() for x in (parameter, state["exp_avg"], state["exp_avg_sq"])
+        )
         total, count = gradients[0], memory_of(state["step"])
         parameter.grad = th.from_numpy(total).view_as(parameter)
         add_up[0].call(kernels.count_step, count)

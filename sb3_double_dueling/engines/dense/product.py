@@ -17,6 +17,7 @@ from sb3_double_dueling.engines.dense.simd import (
     lowest_bit,
     multiply_add,
     nonzero_lanes,
+    prefetch,
     store,
     transpose_8x8,
 )
@@ -26,7 +27,7 @@ from sb3_double_dueling.jit import kernel
 MAX_ROWS = 256
 _ROW_BYTES = 4 * LANES
 _TILE_BYTES = LANES * _ROW_BYTES
-SCRATCH_FLOATS = 3 * LANES * LANES + 4 * MAX_ROWS
+SCRATCH_FLOATS = (2 * LANES + 1) * LANES + 4 * MAX_ROWS
 
 
 @kernel
@@ -35,7 +36,7 @@ def _load_first(address: int, count: int) -> object:
 
 
 @kernel
-def _fetch(tile: int, spare: int, matrix: int, top: int, bottom: int, left: int, right: int) -> None:
+def _fetch(tile: int, matrix: int, top: int, bottom: int, left: int, right: int) -> None:
     """Copy a block into a tile that stays in the L1 cache, with zeros to the right of it."""
     fields = integers(matrix)
     data, rows, columns = fields[0], integers(fields[1]), integers(fields[2])
@@ -44,12 +45,27 @@ def _fetch(tile: int, spare: int, matrix: int, top: int, bottom: int, left: int,
         for row in range(height):
             store(tile + row * _ROW_BYTES, _load_first(data + rows[top + row] + columns[left], width))
         return
-    for column in range(LANES):
-        source = data + rows[top] + columns[min(left + column, right - 1)]
-        store(spare + column * _ROW_BYTES, _load_first(source, height if column < width else 0))
-    for row in range(0, height, 8):
-        for column in range(0, LANES, 8):
-            transpose_8x8(spare + column * _ROW_BYTES + 4 * row, tile + row * _ROW_BYTES + 4 * column)
+    if width < LANES:
+        for row in range(height):
+            store(tile + row * _ROW_BYTES, load_masked(tile, 0))
+    source, whole_rows, whole_columns = data + rows[top], height & ~7, width & ~7
+    for column in range(0, whole_columns, 8):
+        for row in range(0, whole_rows, 8):
+            transpose_8x8(
+                source + 4 * row, fields[2] + 8 * (left + column), tile + row * _ROW_BYTES + 4 * column
+            )
+    for row in range(0 if whole_columns < width else whole_rows, height):
+        for column in range(whole_columns if row < whole_rows else 0, width):
+            floats(tile)[row * LANES + column] = floats(source + columns[left + column])[row]
+
+
+@kernel
+def _next_block(matrix: int, top: int, left: int) -> tuple[int, int]:
+    """A block's runs of memory lie at the first result plus each offset in the list at the second."""
+    fields = integers(matrix)
+    if fields[3]:
+        return fields[0] + integers(fields[1])[top], fields[2] + 8 * left
+    return fields[0] + integers(fields[2])[left], fields[1] + 8 * top
 
 
 @kernel
@@ -68,8 +84,8 @@ def product(
     Each list of cuts holds its number of blocks, then their bounds. Rows of ``out`` are written a whole vector
     at a time, so ``out`` must be followed by one vector of spare memory.
     """
-    right_tile, left_tile, spare = scratch, scratch + _TILE_BYTES, scratch + 2 * _TILE_BYTES
-    masks, sources = integers(spare + _TILE_BYTES), integers(spare + _TILE_BYTES + 8 * MAX_ROWS)
+    right_tile, left_tile, start_row = scratch, scratch + _TILE_BYTES, scratch + 2 * _TILE_BYTES
+    masks, sources = integers(start_row + _ROW_BYTES), integers(start_row + _ROW_BYTES + 8 * MAX_ROWS)
     left_fields, out_fields = integers(left), integers(out)
     left_rows, left_columns = integers(left_fields[1]), integers(left_fields[2])
     out_rows, out_columns = integers(out_fields[1]), integers(out_fields[2])
@@ -80,7 +96,7 @@ def product(
         for inner_block in range(1, inner_bounds[0] + 1):
             first, last = inner_bounds[inner_block], inner_bounds[inner_block + 1]
             if left_fields[3]:
-                _fetch(left_tile, spare, left, top, bottom, first, last)
+                _fetch(left_tile, left, top, bottom, first, last)
             any_nonzero = 0
             for row in range(bottom - top):
                 in_place = left_fields[0] + left_rows[top + row] + left_columns[first]
@@ -94,15 +110,27 @@ def product(
             # Right to left: a narrow last block spills into the next row, whose own start comes after.
             for column_block in range(column_bounds[0], 0, -1):
                 begin, end = column_bounds[column_block], column_bounds[column_block + 1]
-                _fetch(right_tile, spare, right, first, last, begin, end)
+                _fetch(right_tile, right, first, last, begin, end)
                 if starting:
-                    store(spare, _load_first(start + 4 * begin, end - begin))
+                    store(start_row, _load_first(start + 4 * begin, end - begin))
                 out_column = out_fields[0] + out_columns[begin]
+                # The hardware does not foresee the next tile's 64 scattered runs, so ask for them meanwhile.
+                next_inner = inner_block if column_block > 1 else min(inner_block + 1, inner_bounds[0])
+                next_column = column_block - 1 if column_block > 1 else column_bounds[0]
+                base, runs = _next_block(right, inner_bounds[next_inner], column_bounds[next_column])
+                bounds = integers(
+                    column_cuts + 8 * next_column if integers(right)[3] else inner_cuts + 8 * next_inner
+                )
+                unfetched, share = bounds[1] - bounds[0], (LANES - 1) // (bottom - top) + 1
                 for row in range(bottom - top):
+                    for _ in range(min(share, unfetched)):
+                        unfetched -= 1
+                        for line in range(0, _ROW_BYTES, 64):
+                            prefetch(base + integers(runs)[unfetched] + line)
                     mask = masks[row]
                     if mask or starting:
                         destination, factors = out_column + out_rows[top + row], floats(sources[row])
-                        total = load(spare if starting else destination)
+                        total = load(start_row if starting else destination)
                         while mask:
                             lane = lowest_bit(mask)
                             mask &= mask - 1

@@ -14,7 +14,6 @@ LANES = 64
 _INT, _MASK = ir.IntType(32), ir.IntType(LANES)
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _FLAGS = ir.VectorType(ir.IntType(1), LANES)
-_EIGHT = ir.VectorType(ir.FloatType(), 8)
 
 
 class _Vector(types.Type):
@@ -57,7 +56,9 @@ quads = _pointer_to(types.uint32, _INT)
 
 @_instruction(types.int64(types.int64))
 def load_acquire(builder: Any, address: Any) -> Any:
-    return builder.load_atomic(builder.inttoptr(address, address.type.as_pointer()), "acquire", 8, typ=address.type)
+    return builder.load_atomic(
+        builder.inttoptr(address, address.type.as_pointer()), "acquire", 8, typ=address.type
+    )
 
 
 @_instruction(types.boolean(types.int64, types.int64, types.int64))
@@ -112,21 +113,35 @@ def lowest_bit(builder: Any, mask: Any) -> Any:
     return builder.cttz(mask, ir.IntType(1)(1))
 
 
-@_instruction(types.void(types.int64, types.int64))
-def transpose_8x8(builder: Any, source: Any, destination: Any) -> None:
-    """Both blocks lie in tiles whose rows are one vector long."""
+@_instruction(types.void(types.int64))
+def prefetch(builder: Any, address: Any) -> None:
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    signature = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
+    function = get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [pointer, _INT(0), _INT(2), _INT(1)])  # to read, into L2, as data
 
-    def row_of(address: Any, row: int) -> Any:
-        return builder.inttoptr(builder.add(address, address.type(4 * LANES * row)), _EIGHT.as_pointer())
 
-    rows = [builder.load(row_of(source, row), align=4) for row in range(8)]
-    # Swap the off-diagonal blocks of size 1, then 2, then 4.
-    for size in (1, 2, 4):
-        keep = [lane + 8 - size if lane & size else lane for lane in range(8)]
-        for row in (row for row in range(8) if not row & size):
-            upper, lower = rows[row], rows[row + size]
-            for shift in (0, size):
-                lanes = ir.VectorType(_INT, 8)([lane + shift for lane in keep])
-                rows[row + shift] = builder.shuffle_vector(upper, lower, lanes)
-    for row, vector in enumerate(rows):
-        builder.store(vector, row_of(destination, row), align=4)
+@_instruction(types.void(types.int64, types.int64, types.int64))
+def transpose_8x8(builder: Any, source: Any, offsets: Any, tile: Any) -> None:
+    """Eight runs of eight floats, at ``source + offsets[i]``, become columns of a tile with rows of one vector."""
+    word = source.type
+
+    def at(address: Any, offset: Any, element: ir.Type) -> Any:
+        return builder.inttoptr(builder.add(address, offset), element.as_pointer())
+
+    def shuffle(first: Any, second: Any, lanes: list[int]) -> Any:
+        return builder.shuffle_vector(first, second, ir.VectorType(_INT, 8)(lanes))
+
+    runs = [builder.add(source, builder.load(at(offsets, word(8 * run), word))) for run in range(8)]
+    for half in (0, 4):
+        # Joining halves as they are loaded leaves two 4 x 4 transposes, which need no shuffle across halves.
+        fours = [
+            builder.load(at(run, word(4 * half), ir.VectorType(ir.FloatType(), 4)), align=4) for run in runs
+        ]
+        rows = [shuffle(fours[run], fours[run + 4], list(range(8))) for run in range(4)]
+        for pair in (0, 2):
+            lanes = [lane + pair for lane in (0, 8, 1, 9, 4, 12, 5, 13)]
+            upper, lower = shuffle(rows[0], rows[1], lanes), shuffle(rows[2], rows[3], lanes)
+            for odd in (0, 1):
+                column = shuffle(upper, lower, [lane + 2 * odd for lane in (0, 1, 8, 9, 4, 5, 12, 13)])
+                builder.store(column, at(tile, word(4 * LANES * (half + pair + odd)), column.type), align=4)

@@ -43,7 +43,10 @@ def replay(table: int, n_calls: int) -> None:
     for index in range(n_calls):
         address = table + 8 * _CALL_LENGTH * index
         call, real = integers(address), doubles(address)[_MAX_ARGUMENTS + 1]
-        code, given = call[_MAX_ARGUMENTS], (call[0], call[1], call[2], call[3], call[4], call[5], call[6], call[7])
+        code, given = (
+            call[_MAX_ARGUMENTS],
+            (call[0], call[1], call[2], call[3], call[4], call[5], call[6], call[7]),
+        )
         if code == 0:
             product.product(*given)
         elif code == 1:
@@ -143,7 +146,9 @@ class Tape:
         """Record a call. ``real`` is the last argument of a kernel that takes a float."""
         encoded = [self._encode(argument) for argument in arguments]
         padding = [0] * (_MAX_ARGUMENTS - len(encoded))
-        self._calls.append([*encoded, *padding, _KERNELS.index(function), int(np.float64(real).view(np.int64))])
+        self._calls.append(
+            [*encoded, *padding, _KERNELS.index(function), int(np.float64(real).view(np.int64))]
+        )
 
     def product(self, left: Matrix, right: Matrix, out: Matrix, start: np.ndarray | None = None) -> None:
         """Record ``out = start + left @ right`` for a plain ``out``, or ``out += left @ right``."""
