@@ -94,7 +94,10 @@ def make_peer(algorithm, workload: Workload, clock: EnvClock, threads: int, poli
 def measure(name: str, rounds: int, with_sbx: bool, extras: bool) -> None:
     workload, clock, threads = WORKLOADS[name], EnvClock(), th.get_num_threads()
     peer = partial(make_peer, workload=workload, clock=clock, policy_kwargs={"net_arch": workload.net_arch})
-    ours = {"DoubleDQN": peer(DoubleDQN, threads=threads), "DuelingDoubleDQN": peer(DuelingDoubleDQN, threads=threads)}
+    ours = {
+        "DoubleDQN": peer(DoubleDQN, threads=threads),
+        "DuelingDoubleDQN": peer(DuelingDoubleDQN, threads=threads),
+    }
     if extras:
         ours["DoubleDQN, one thread"] = peer(DoubleDQN, threads=1)
         ours["DoubleDQN, prioritized"] = peer(DoubleDQN, threads=threads, prioritized_replay=True)
@@ -112,7 +115,10 @@ def measure(name: str, rounds: int, with_sbx: bool, extras: bool) -> None:
     print(f"\n{name}: µs a step and speed-ups, as learner time (wall time)")
     for row in [*ours, *(fastest(times, rival, "learner") for rival in rivals)]:
         learner, wall = (1e6 * statistics.median(times[row][kind]) / workload.steps_a_round for kind in KINDS)
-        ratios = [f"{r} {speedup(times, row, r, KINDS[0]):.2f}x ({speedup(times, row, r, KINDS[1]):.2f}x)" for r in rivals]
+        ratios = [
+            f"{r} {speedup(times, row, r, KINDS[0]):.2f}x ({speedup(times, row, r, KINDS[1]):.2f}x)"
+            for r in rivals
+        ]
         print(f"  {row:32}{learner:7.0f} ({wall:5.0f})   " + "   ".join(ratios if row in ours else []))
 
 
@@ -123,7 +129,9 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--sbx", action="store_true", help="add SBX, from the `benchmark` extra")
-    parser.add_argument("--extras", action="store_true", help="add one thread, priorities, the torch engine, bf16")
+    parser.add_argument(
+        "--extras", action="store_true", help="add one thread, priorities, the torch engine, bf16"
+    )
     arguments = parser.parse_args()
     for workload_name in arguments.workloads:
         measure(workload_name, arguments.rounds, arguments.sbx, arguments.extras)

@@ -101,7 +101,8 @@ class Agent(Model):
             if observation.shape[1:] == shape:
                 return observation, True
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-            self.policy.predict(observation)  # raises SB3's explanation of Gym's and its own `reset`
+            # This raises SB3's explanation of Gym's `reset` and its own.
+            self.policy.predict(observation)  # type: ignore[arg-type]
         tensors, is_batch = self.policy.obs_to_tensor(observation)
         return map_observations(lambda tensor: tensor.numpy(force=True), tensors), is_batch
 
@@ -120,7 +121,7 @@ class Agent(Model):
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         # SB3 tells no callback when `learn` raises. They find `on_exit` in their locals, for their clean-up.
-        with ExitStack() as on_exit:  # noqa: F841
+        with ExitStack() as on_exit:
             callback.on_training_start(locals(), globals())
             try:
                 self._alternate(total_timesteps, callback, log_interval)
@@ -198,6 +199,7 @@ class Agent(Model):
         else:
             result = super()._setup_learn(*arguments)
         guards.require_finite(self._observations_to_store(self._last_obs), "observation", self.num_timesteps)
+        self._last_obs = _copy(self._last_obs)
         self._update_exploration_rate()
         return result
 
@@ -222,9 +224,14 @@ class Agent(Model):
             and (num_collected_steps if by_steps else num_collected_episodes) < train_freq.frequency
         ):
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            statistics = guards.copy_statistics(self._vec_normalize_env)
             new_obs, rewards, dones, infos = env.step(actions)
             ended = [index for index, done in enumerate(dones.tolist()) if done]
-            self._check_step(new_obs, rewards, ended, infos)
+            try:
+                self._check_step(new_obs, rewards, ended, infos)
+            except ValueError:
+                guards.restore_statistics(statistics)
+                raise
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
             callback.update_locals(locals())
@@ -284,7 +291,7 @@ class Agent(Model):
         self,
         replay_buffer: ReplayBuffer,
         buffer_action: np.ndarray,
-        new_obs: Observation,
+        new_obs: Any,
         reward: np.ndarray,
         dones: np.ndarray,
         infos: list[dict[str, Any]],
@@ -303,12 +310,10 @@ class Agent(Model):
             if done and (last := infos[env].get("terminal_observation")) is not None:
                 next_obs = _copy(original) if next_obs is original else next_obs
                 _set_row(next_obs, env, last if normalizer is None else normalizer.unnormalize_obs(last))
+        pair: Any = (self._last_original_obs, next_obs)
         if isinstance(next_obs, dict):  # SB3's Dict buffers reshape entries in place
-            replay_buffer.add(
-                dict(self._last_original_obs), dict(next_obs), buffer_action, reward, dones, infos
-            )  # type: ignore[arg-type]
-        else:
-            replay_buffer.add(self._last_original_obs, next_obs, buffer_action, reward, dones, infos)
+            pair = [dict(observations) for observations in pair]
+        replay_buffer.add(pair[0], pair[1], buffer_action, reward, dones, infos)
         self.cumulative_reward += sum(reward.tolist())
         self._last_obs, self._last_original_obs = kept, original
 

@@ -49,7 +49,7 @@ class VanillaDQN(Agent):
             return
         engine, loss = self._learning_engine(), LOSSES[self.loss]
         self._update_learning_rate(self.policy.optimizer)
-        rows = []
+        rows: list[Array] = []
         for _ in range(gradient_steps):
             batch, positions = self._sample_batch(batch_size, engine)
             targets = self.compute_target(batch, engine.online_q, engine.target_q)

@@ -31,7 +31,7 @@ def epsilon_greedy(
     if count == 1:  # the common case, in a third of the time
         return random_actions(space, 1, stream) if stream.random() < epsilon else greedy()
     explores = stream.random(count) < epsilon
-    n_exploring = np.count_nonzero(explores)
+    n_exploring = int(np.count_nonzero(explores))
     if n_exploring == count:
         return random_actions(space, count, stream)
     actions = greedy()

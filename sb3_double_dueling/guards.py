@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_double_dueling.replay.foreign import bytes_per_transition
@@ -34,6 +35,20 @@ def require_finite(values: Any, name: str, step: int, first_env: int = 0) -> Non
             f"Env {first_env + env} returned {values[(env, *index)]} as its {name}{index or ''} at step {step}. "
             "Nothing was learned from it or stored."
         )
+
+
+def copy_statistics(normalizer: VecNormalize | None) -> list[tuple[RunningMeanStd, dict[str, Any]]]:
+    """``VecNormalize`` takes in a bad number before we see it. Its updates make new arrays, so this is cheap."""
+    if normalizer is None:
+        return []
+    by_key = vars(normalizer).get("obs_rms", {})
+    trackers = [normalizer.ret_rms, *(by_key.values() if isinstance(by_key, dict) else [by_key])]
+    return [(tracker, vars(tracker).copy()) for tracker in trackers]
+
+
+def restore_statistics(copies: list[tuple[RunningMeanStd, dict[str, Any]]]) -> None:
+    for tracker, attributes in copies:
+        vars(tracker).update(attributes)
 
 
 def check_wrapper_order(env: VecEnv, normalizer: VecNormalize | None) -> None:

@@ -7,9 +7,10 @@ from numba import njit
 
 # Sums may be reordered, so that they vectorize. NaN and infinity keep their meaning.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 #: For functions that only compiled code calls. Leaving out their wrappers halves the compile time.
-kernel: Callable[[Callable[..., Any]], Any] = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+kernel: Callable[[Callable[..., Any]], Any] = njit(**_OPTIONS | _NO_WRAPPERS)
 
 
 def entry_point(function: Callable[..., Any]) -> Any:

@@ -79,6 +79,8 @@ def check_options(model: Any) -> None:
         if isinstance(widths, list | tuple):
             for width in widths:
                 as_count(f"policy_kwargs['{name}']: each width", width, 1)
+    if isinstance(model.learning_rate, np.generic):
+        model.learning_rate = model.learning_rate.item()
     model.train_freq = _as_train_freq(model.train_freq)
     if model.train_freq.unit == TrainFrequencyUnit.EPISODE and model.n_envs > 1:
         raise ValueError(f"`train_freq` can count episodes only with one env, not with {model.n_envs}.")

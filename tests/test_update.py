@@ -45,11 +45,15 @@ def assert_same_training(first, second, batch_size, updates=3):
     for model in (first, second):
         model.train(1, batch_size)
     for one, other in zip(first.q_net.parameters(), second.q_net.parameters(), strict=True):
-        th.testing.assert_close(one.grad, other.grad, rtol=1e-3, atol=1e-4 * float(other.grad.abs().max()) + 1e-6)
+        th.testing.assert_close(
+            one.grad, other.grad, rtol=1e-3, atol=1e-4 * float(other.grad.abs().max()) + 1e-6
+        )
     for model in (first, second):
         model.train(updates - 1, batch_size)
     np.testing.assert_allclose(weights(first), weights(second), atol=2e-5, rtol=1e-4)
-    assert first.logger.name_to_value["train/loss"] == pytest.approx(second.logger.name_to_value["train/loss"], 1e-3)
+    assert first.logger.name_to_value["train/loss"] == pytest.approx(
+        second.logger.name_to_value["train/loss"], 1e-3
+    )
 
 
 @pytest.mark.parametrize("loss", ["huber", "mse"])
@@ -89,15 +93,27 @@ def test_update_is_the_textbook_one(variant, engine, loss):
         th.testing.assert_close(ours.grad, textbook.grad.float(), atol=1e-6, rtol=1e-4)
         clear = textbook.grad.abs() > 1e-6
         th.testing.assert_close(ours[clear], textbook.float()[clear], atol=1e-5, rtol=1e-4)
-    expected = {"mean_target_q": targets, "mean_q": chosen, "td_error": (chosen - targets).abs(), "loss": expected_loss}
+    expected = {
+        "mean_target_q": targets,
+        "mean_q": chosen,
+        "td_error": (chosen - targets).abs(),
+        "loss": expected_loss,
+    }
     for name, values in expected.items():
         assert model.logger.name_to_value[f"train/{name}"] == pytest.approx(values.mean().item(), abs=1e-5)
 
 
 @settings(max_examples=40)
-@given(st.sampled_from(SPACES), networks, optimizers, batch_sizes, st.booleans(), st.booleans(), st.booleans())
+@given(
+    st.sampled_from(SPACES), networks, optimizers, batch_sizes, st.booleans(), st.booleans(), st.booleans()
+)
 def test_vanilla_is_stock_dqn(space, network, optimizer, batch_size, n_step, clips, dense):
-    options = {"space": space, "n_step": n_step, "learning_rate": 1e-3, "max_grad_norm": 0.1 if clips else 100}
+    options = {
+        "space": space,
+        "n_step": n_step,
+        "learning_rate": 1e-3,
+        "max_grad_norm": 0.1 if clips else 100,
+    }
     options["policy_kwargs"] = network | optimizer
     ours = scripted(VanillaDQN if dense else on_torch(VanillaDQN), **options)
     assert ours.engine.name == ("dense" if dense else "torch")
@@ -166,5 +182,9 @@ def test_each_slope_is_the_derivative_of_its_loss(name, errors):
 
 def test_max_of_noise_is_biased_as_in_theorem_2_and_the_double_target_is_not():
     first, second = np.random.default_rng(0).uniform(-1, 1, (2, 50_000, 9))
-    assert learning_rule.td_target(0, 1, selector=first, evaluator=first).mean() == pytest.approx(8 / 10, abs=0.01)
-    assert learning_rule.td_target(0, 1, selector=second, evaluator=first).mean() == pytest.approx(0, abs=0.01)
+    assert learning_rule.td_target(0, 1, selector=first, evaluator=first).mean() == pytest.approx(
+        8 / 10, abs=0.01
+    )
+    assert learning_rule.td_target(0, 1, selector=second, evaluator=first).mean() == pytest.approx(
+        0, abs=0.01
+    )

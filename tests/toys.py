@@ -37,7 +37,13 @@ class NoiseEnv(gym.Env):
         assert self.action_space.contains(action)
         self.actions.append(int(action))
         self.age += 1
-        return self.observe(), float(self.np_random.normal()), self.np_random.random() < 0.1, self.age >= self.length, {}
+        return (
+            self.observe(),
+            float(self.np_random.normal()),
+            self.np_random.random() < 0.1,
+            self.age >= self.length,
+            {},
+        )
 
 
 class CountingEnv(gym.Env):
@@ -134,5 +140,11 @@ def weights(model):
 
 def small(algorithm=DoubleDQN, env=None, **options):
     env = NoiseEnv() if env is None else env
-    defaults = {"seed": 0, "learning_starts": 10, "batch_size": 8, "buffer_size": 500, "target_update_interval": 20}
+    defaults = {
+        "seed": 0,
+        "learning_starts": 10,
+        "batch_size": 8,
+        "buffer_size": 500,
+        "target_update_interval": 20,
+    }
     return algorithm(policy_for(env.observation_space), env, **defaults | options)

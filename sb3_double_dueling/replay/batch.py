@@ -14,15 +14,15 @@ def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
 
 
 class Batch(NamedTuple):
-    """All but the observations have the shape ``(batch,)``."""
+    """Observations are arrays or dicts of arrays. All else has the shape ``(batch,)``."""
 
-    observations: Array | dict[str, Array]
+    observations: Array
     #: Counted from 0, wherever the action space starts.
     actions: Array
     #: The discounted sum over the n-step window.
     rewards: Array
     #: The state after the window.
-    next_observations: Array | dict[str, Array]
+    next_observations: Array
     #: gamma ** (steps in the window), and 0 where the episode terminated.
     discounts: Array
     #: Importance weights under prioritized replay.

@@ -12,6 +12,7 @@ from sb3_double_dueling.replay.batch import Batch, map_observations
 from sb3_double_dueling.replay.buffer import CompactReplayBuffer
 
 STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+_global_random: Any = np.random  # its stubs lack the two functions below
 _global_generator_lock = threading.Lock()
 
 
@@ -28,12 +29,12 @@ def sample_foreign(
 ) -> Batch:
     """A batch of tensors. These buffers draw from NumPy's global generator, so ``stream`` stands in for it."""
     with _global_generator_lock:
-        users_generator = np.random.get_bit_generator()
-        np.random.set_bit_generator(stream.bit_generator)
+        users_generator = _global_random.get_bit_generator()
+        _global_random.set_bit_generator(stream.bit_generator)
         try:
             samples = buffer.sample(batch_size, env=env)
         finally:
-            np.random.set_bit_generator(users_generator)
+            _global_random.set_bit_generator(users_generator)
     discounts = getattr(samples, "discounts", None)
     discounts = (1 - samples.dones.float()) * (gamma if discounts is None else discounts)
     actions, rewards = samples.actions.to(th.int64).reshape(-1), samples.rewards.reshape(-1)

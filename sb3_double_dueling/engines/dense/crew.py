@@ -29,7 +29,10 @@ _TAPES_A_SHIFT = 100
 _LEAST_CPU_SHARE = 0.75
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.005, 2.0
 
-_yield = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+if sys.platform == "win32":
+    _yield = ctypes.windll.kernel32.SwitchToThread
+else:
+    _yield = ctypes.CDLL(None).sched_yield
 _YIELD = ctypes.cast(_yield, ctypes.c_void_p).value
 
 

@@ -1,6 +1,7 @@
 """Each layer's forward and backward pass, recorded as kernel calls for a fixed number of samples."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -20,7 +21,7 @@ _ACTIVATIONS = {
 }
 
 
-def memory_of(tensor: th.Tensor) -> np.ndarray:
+def memory_of(tensor: Any) -> np.ndarray:
     return tensor.detach().numpy()
 
 
@@ -46,7 +47,7 @@ class Recording:
     ) -> None:
         self._network = network
         self._samples = len(inputs)
-        self._gradients = gradients or {}
+        self._gradients: dict[Any, np.ndarray] = gradients or {}
         self._scratch = allocate(product.SCRATCH_FLOATS)
         self._backward_steps: list[Tape] = []
         self.forward = Tape(self._scratch)

@@ -1,6 +1,7 @@
 """Kernel calls recorded once and replayed by one compiled loop, so that a pass costs one call from Python."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -128,9 +129,7 @@ def _cuts(length: int, longest: int, *contiguous: np.ndarray | None) -> np.ndarr
         if offsets is not None:
             jumps.update((np.flatnonzero(np.diff(offsets) != 1) + 1).tolist())
     runs = sorted(jumps)
-    starts = [
-        start for begin, end in zip(runs, runs[1:], strict=False) for start in range(begin, end, longest)
-    ]
+    starts = [start for begin, end in pairwise(runs) for start in range(begin, end, longest)]
     return np.array([len(starts), *starts, length], np.int64)
 
 
