@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch as th
 from stable_baselines3 import DQN, PPO
@@ -20,7 +21,14 @@ from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_zoo_helpers import EARLY, replay, train
 
-from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, ResumeCheckpointCallback, load_checkpoint
+from sb3_double_dueling import (
+    DoubleDQN,
+    DuelingDoubleDQN,
+    OverestimationCallback,
+    ResumeCheckpointCallback,
+    TargetQCallback,
+    load_checkpoint,
+)
 from sb3_double_dueling.checkpoints import latest_checkpoint
 from sb3_double_dueling.zoo.resume import resume
 
@@ -153,7 +161,8 @@ def test_a_second_ctrl_c_does_not_wait(tmp_path, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)  # An echo from a launcher does not count.
         (tmp_path / "survived").touch()
-        monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic(): now + 2)
+        later = time.monotonic() + 2
+        monkeypatch.setattr(time, "monotonic", lambda: later)
         signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
@@ -346,6 +355,34 @@ def test_misuse_is_refused(tmp_path):
             make_model().learn(8, EveryNTimesteps(4, child))
 
 
+@pytest.mark.slow
+def test_memory_stays_flat_over_two_million_steps(tmp_path):
+    resident = []
+
+    class Gauge(BaseCallback):
+        def _on_step(self):
+            if self.num_timesteps % 100_000 == 0:
+                resident.append(psutil.Process().memory_info().rss / 1e6)
+            return True
+
+    env = make_vec_env("MountainCar-v0", 4, seed=0, monitor_dir=str(tmp_path))
+    model = make_model(
+        env, buffer_size=100_000, prioritized_replay=True, n_steps=3, tensorboard_log=str(tmp_path)
+    )
+    callbacks = [
+        ResumeCheckpointCallback(10_000, tmp_path),
+        TargetQCallback(1, tmp_path / "target_q.csv"),
+        OverestimationCallback(make_vec_env("MountainCar-v0"), 100_000, 1, tmp_path / "overestimation.csv"),
+        EvalCallback(
+            make_vec_env("MountainCar-v0"), log_path=tmp_path, best_model_save_path=tmp_path, verbose=0
+        ),
+        Gauge(),
+    ]
+    model.learn(2_200_000, callbacks)
+    print(f"Resident memory: {resident[1]:.1f} MB at step 200,000, {resident[-1]:.1f} MB at 2,200,000")
+    assert max(resident[1:]) - resident[1] < 10
+
+
 # Through the zoo
 
 
@@ -377,6 +414,10 @@ def test_ctrl_c_without_save_freq_can_be_resumed_from_a_moved_folder(tmp_path, c
     assert (latest_checkpoint(run), final_step(run)) == (44, 44)
     conf.unlink()
     run = run.rename(tmp_path / "moved")
+    Event.planned[90] = lambda: signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        resume(run)
+    assert latest_checkpoint(run) == 92
     resume(run)
     assert final_step(run) == 160
 
@@ -409,7 +450,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again_only_with_save_fr
 
 def test_a_running_run_cannot_be_resumed(tmp_path):
     def try_to_resume():
-        with pytest.raises(RuntimeError, match="Another process is training"):
+        with pytest.raises(OSError, match="Another process is training"):
             resume(tmp_path / "ddqn/CartPole-v1_1")
 
     run = zoo_run(tmp_path, 100, try_to_resume, "--save-freq", 32)

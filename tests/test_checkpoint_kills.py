@@ -45,7 +45,7 @@ SETTINGS = {
 
 
 class Witness(BaseCallback):
-    """Logs the target network's age, and waits at ``last_step`` so that the run cannot end before its kill."""
+    """Logs the target network's age, and waits at ``last_step`` so that no run ends before its kill."""
 
     last_step = np.inf
 
@@ -69,7 +69,9 @@ def run_script(folder, total):
     callbacks = [
         ResumeCheckpointCallback(SAVE_FREQ // N_ENVS, folder),
         TargetQCallback(10, f"{folder}/target_q.csv"),
-        EvalCallback(eval_env, eval_freq=EVAL_FREQ // N_ENVS, log_path=folder, best_model_save_path=folder),
+        EvalCallback(
+            eval_env, eval_freq=EVAL_FREQ // N_ENVS, log_path=folder, best_model_save_path=folder, verbose=0
+        ),
         Witness(),
     ]
     model.learn(total - model.num_timesteps, callbacks, reset_num_timesteps=False)
@@ -228,7 +230,7 @@ def test_signals_to_the_whole_process_group_with_subprocess_envs(tmp_path, start
     """A terminal and a cluster signal the env workers too."""
     folder, unbroken = folders(tmp_path)
     total = 4 * SAVE_FREQ
-    for number, code in ((signal.SIGTERM, -signal.SIGTERM), (signal.SIGINT, 0)):
+    for number, code in ((signal.SIGINT, 0), (signal.SIGTERM, -signal.SIGTERM)):
         step = max(checkpoint_step(folder), 0)
         process = start(run_until_signalled, folder, total, step + SAVE_FREQ + 10, number)
         assert exit_code(process) == code

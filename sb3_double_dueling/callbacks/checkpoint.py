@@ -28,6 +28,7 @@ class ResumeCheckpointCallback(CheckpointCallback):
     """
 
     model: OffPolicyAlgorithm
+    _next_step: float
 
     def __init__(
         self,
@@ -131,6 +132,7 @@ class ResumeCheckpointCallback(CheckpointCallback):
 
     def save_checkpoint(self) -> None:
         """Write a checkpoint now. Call it from a callback's ``_on_rollout_start``, or after ``learn``."""
+        self._restore_once()
         step = self.model.num_timesteps
         if 0 < step == self._folder.latest():
             return

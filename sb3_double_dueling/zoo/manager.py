@@ -54,8 +54,10 @@ class VariantManager(ExperimentManager):
     resuming = False
     #: The settings that a run was started with, which stand in for its hyperparameter file
     recorded_settings: dict[str, Any] | None = None
+    #: Whether Ctrl-C ended ``learn``
+    interrupted = False
     _arguments: dict[str, Any]
-    _checkpoint_options: dict[str, int]
+    _checkpoint_options: dict[str, Any]
     _lock: FileLock | None = None
 
     @classmethod
@@ -119,7 +121,7 @@ class VariantManager(ExperimentManager):
         try:
             self._lock.acquire()
         except Timeout:
-            raise RuntimeError(
+            raise BlockingIOError(
                 f"Another process is training in {self.save_path}. New runs that start together need --uuid."
             ) from None
         for folder in (self.save_path, self.params_path):
@@ -190,6 +192,7 @@ class VariantManager(ExperimentManager):
         try:
             model.learn(steps, self.callbacks, reset_num_timesteps=not self.resuming, **options)
         except KeyboardInterrupt:
+            self.interrupted = True
             print(f"Interrupted. To continue: sb3-double-dueling resume {shlex.quote(self.save_path)}")
         finally:
             self.checkpoints.release_signals()

@@ -32,7 +32,8 @@ def restore(manager: ExperimentManager) -> BaseAlgorithm:
 def resume(run_dir: str | os.PathLike[str]) -> None:
     """Continue a run to its planned step, with the options and settings that it was started with.
 
-    Its files can run code, so they must come from a source that you trust.
+    Ctrl-C writes a checkpoint and raises ``KeyboardInterrupt``.
+    The run's files can run code, so they must come from a source that you trust.
 
     :param run_dir: The run's folder, such as ``logs/ddqn/LunarLander-v3_1``
     """
@@ -57,6 +58,8 @@ def resume(run_dir: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"{run_dir} holds no checkpoint: the run was started without --save-freq.")
     manager.learn(model)
     manager.save_trained_model(model)
+    if manager.interrupted:
+        raise KeyboardInterrupt
 
 
 def _set_up(manager: VariantManager) -> BaseAlgorithm:

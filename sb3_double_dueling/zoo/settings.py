@@ -49,7 +49,7 @@ def _env_kwargs(value: Any) -> dict[str, Any]:
 def _classes(value: Any) -> Any:
     """One dotted name or a list of them, each with or without arguments."""
     for entry in value if isinstance(value, list) else [value]:
-        if isinstance(entry, dict) and (len(entry) != 1 or not isinstance(*entry.values(), dict)):
+        if isinstance(entry, dict) and (len(entry) != 1 or not isinstance(next(iter(entry.values())), dict)):
             raise ValueError("the arguments must be indented under the name of their class")
         name = next(iter(entry)) if isinstance(entry, dict) else entry
         if isinstance(name, str):
