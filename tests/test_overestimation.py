@@ -17,6 +17,7 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from sb3_double_dueling import DuelingDoubleDQN
 from sb3_double_dueling.callbacks.overestimation import OverestimationCallback, measure_overestimation
 from sb3_double_dueling.episodes import play_episodes, q_function_of
 
@@ -175,7 +176,7 @@ class GlobalNoise(gym.Wrapper):
         return observation, reward + np.random.rand() + th.rand(1).item(), *rest
 
 
-@pytest.mark.parametrize("algorithm", [DQN, QRDQN])
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN, DuelingDoubleDQN])
 def test_measuring_does_not_change_what_is_learned(algorithm):
     def weights(measure):
         def make():

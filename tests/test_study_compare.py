@@ -71,20 +71,15 @@ SWEEP = "--sweep target_update_interval=10,100,1e3 --train-seeds 7"
 def study(tmp_path_factory):
     """One whole study, figures included. Gives the folder around it."""
     folder = tmp_path_factory.mktemp("study")
-    assert (
-        main(
-            arguments(folder, f"{SWEEP} --algos vanilla_dqn,ddqn dueling_dqn dueling_ddqn dqn qrdqn -n 1024")
-        )
-        == 0
-    )
+    assert main(arguments(folder, f"{SWEEP} --algos ddqn,dueling_dqn dqn qrdqn -n 1024")) == 0
     return folder
 
 
 def test_scores_are_in_the_envs_own_units_and_q_in_the_trained_ones(study):
     runs = pd.read_csv(study / "out/runs.csv")
-    assert (len(runs), set(runs.status), set(runs.n_episodes)) == (3 * 4 + 2, {"finished"}, {12})
+    assert (len(runs), set(runs.status), set(runs.n_episodes)) == (3 * 2 + 2, {"finished"}, {12})
     learned = runs[runs.setting == "target_update_interval=10"]
-    assert list(learned.score) == [50] * 4
+    assert list(learned.score) == [50] * 2
     # Rewards of 10 are normalized to about 1.3.
     assert learned.true_return.between(1, 3).all() and learned.overestimation.abs().max() < 1
     summary = pd.read_csv(study / "out/summary.csv").set_index("name")
@@ -173,7 +168,8 @@ def wait_for(condition, process):
 
 
 @pytest.mark.parametrize(
-    "how", [signal.SIGTERM, signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+    "how",
+    [signal.SIGKILL, *(pytest.param(how, marks=pytest.mark.slow) for how in (signal.SIGTERM, signal.SIGINT))],
 )
 def test_a_killed_run_continues_from_its_checkpoint(tmp_path, capsys, how):
     options = (

@@ -60,6 +60,7 @@ def write_run(folder, algo, score, *, timesteps=STEPS, status="finished", left_o
         "planned_timesteps": STEPS,
         "timesteps": timesteps,
         "n_updates": 9,
+        "started_from": [0],
         "n_parameters": 1234,
         "training_seconds": 30,
         "weights_sha256": str(folder),
@@ -227,6 +228,17 @@ def test_holm_covers_the_whole_sweep_and_settings_are_never_pooled(tmp_path, no_
         pytest.approx(3 * alone),
         "inconclusive",
     )
+
+
+def test_identical_weights_are_reported_even_if_one_run_was_continued(tmp_path, no_figures):
+    changes = {
+        (algo, seed): {"weights_sha256": f"{seed}"} for algo in ("vanilla_dqn", "ddqn") for seed in (1, 2)
+    }
+    changes["ddqn", 3] = {"started_from": [0, 500]}
+    scores = {setting: {"vanilla_dqn": [1, 2], "ddqn": [1, 2, 3]} for setting in ("a=1", "a=2")}
+    notes = report(write_study(tmp_path, scores, changes), verbose=False).notes
+    assert notes[0].startswith("a=1 and a=2 are the same experiment")
+    assert notes[1].startswith("Vanilla DQN and Double DQN gave identical weights for every seed at a=1")
 
 
 def test_human_normalized_scores(tmp_path, no_figures):

@@ -45,19 +45,24 @@ def noise(monkeypatch):
 )
 def test_identical_variants_rarely_get_a_verdict(noise, shape):
     rate = np.mean([any(effect.sign for effect in factorial(scores)) for scores in shape(noise)])
+    print(f"false verdicts: {rate:.1%}")
     assert rate <= 0.05 + monte_carlo_error(0.05)
 
 
 def test_two_standard_deviations_are_found_and_intervals_cover(noise):
     studies = [factorial(scores) for scores in noise + np.array([[0], [2], [0], [2]])]
-    assert np.mean([double.sign == 1 for double, _, _ in studies]) >= 0.8
+    power = np.mean([double.sign == 1 for double, _, _ in studies])
+    print(f"found: {power:.1%}")
+    assert power >= 0.8
     for index, truth in enumerate([2, 0, 0]):
         coverage = np.mean([study[index].low <= truth <= study[index].high for study in studies])
+        print(f"an effect is covered: {coverage:.1%}")
         assert 0.95 - monte_carlo_error(0.95) <= coverage <= 0.985
 
 
 def test_the_interval_of_a_mean_covers(noise):
     coverage = np.mean([low <= 0 <= high for _, low, high in map(mean_interval, noise[:, 0])])
+    print(f"a mean is covered: {coverage:.1%}")
     assert coverage == pytest.approx(0.95, abs=monte_carlo_error(0.95))
 
 

@@ -120,6 +120,8 @@ class RayWorker:
         self._node = self._node or self._actor.remote()
         ray.get(self._node.clear.remote())
         self._is_placed = True
+        for unfinished_copy in self._folder.rglob(".*.partial"):
+            unfinished_copy.unlink()
         for name in _listing(self._folder):
             with open(self._folder / name, "rb") as file:
                 while chunk := file.read(CHUNK_BYTES):

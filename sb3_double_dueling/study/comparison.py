@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # The random policy's share of the work, in runs.
 REFERENCE_WEIGHT = 0.05
+# About how much longer a baseline takes for a step.
+BASELINE_WEIGHT = 4
 
 
 def compare(
@@ -90,6 +92,9 @@ def compare(
     spec = find_env(env, packages)
     folder = Path("studies", spec.id.replace("/", "-")) if out is None else Path(out).expanduser()
     files.check_usable(folder)
+    if not dry_run and (folder / files.LOCK).exists():
+        with files.locked(folder):  # A second process hears at once.
+            pass
 
     # Only now, since torch and the plotting take seconds to load.
     from sb3_double_dueling.study.plan import build_experiments, make_plan
@@ -159,6 +164,7 @@ def _remaining_tasks(plan: "Plan", folder: Path) -> list[Task]:
                 else [ALGOS[job.algo].label, job.setting, f"seed {job.seed}"]
             )
             weight = REFERENCE_WEIGHT if job.is_reference else job.settings["n_timesteps"] / longest
+            weight *= BASELINE_WEIGHT if job.algo in BASELINES else 1
             label = ", ".join(filter(None, parts))
             tasks.append(
                 Task(label, cloudpickle.dumps(job), folder / name, weight, record.get("progress", 0))

@@ -45,20 +45,24 @@ class Plot(NamedTuple):
 
 def draw_figures(results: Results) -> Iterator[Plot]:
     """Draw each figure in turn. Consume this, and save the figures, with ``STYLE`` in force."""
-    several = results.runs[results.runs.status == "finished"].groupby(["setting", "algo"]).size().max() > 1
-    bands = " Lines are means over the seeds, and bands one standard error." if several else " One seed each."
+    n_seeds = int(results.runs[results.runs.status == "finished"].groupby(["setting", "algo"]).size().max())
+    bands = (
+        " Lines are means over the seeds, and bands one standard error." if n_seeds > 1 else " One seed each."
+    )
     has_baselines = bool(set(results.algos) & BASELINES.keys())
     units = " Rewards are clipped as in training." if results.study["is_atari"] else ""
     epsilon, n_episodes = results.study["experiment"]["eval_epsilon"], results.study["curve_episodes"]
 
-    caption = f"A dot is one seed. The line is the mean; from {MIN_SEEDS} seeds, the box is its 95% interval."
+    caption = "Each mark is one seed's final agent."
+    caption += " The black bar is their mean." * (n_seeds > 1)
+    caption += " The box is its 95% interval." * (n_seeds >= MIN_SEEDS)
     yield Plot("final_scores", "Final score of each seed", caption, _final_scores(results))
 
     caption = f"{n_episodes} episodes a point, with epsilon {epsilon:g}. The last point is the final score."
     figure = _curves(results, _column(EVALUATIONS, "score"), "Score", references=True)
     yield Plot("evaluation_score", "Evaluation score", caption + bands, figure)
 
-    caption = "Means over the states of greedy episodes. Where the lower panel is above zero, Q is too high."
+    caption = "Above: max Q (solid) and the return obtained (dashed). Below: the gap; over 0, Q is too high."
     yield Plot("overestimation", "Predicted Q against true return", caption + units + bands, _bias(results))
 
     caption = "The mean TD target of the training batches. A lower one is not by itself a more accurate one."
@@ -66,11 +70,14 @@ def draw_figures(results: Results) -> Iterator[Plot]:
     figure = _curves(results, _column(TARGET_Q, "mean_target_q"), "Mean target Q")
     yield Plot("target_q", "Mean target Q", caption + bands, figure)
 
-    caption = "The score of the training episodes, exploration included, over the last 5% of the steps."
+    caption = "The score of the training episodes, exploration included, over the last tenth of the steps."
     figure = _curves(results, _smoothed_reward, "Episode score", references=True)
     yield Plot("training_reward", "Smoothed training reward", caption + bands, figure)
 
     caption = "The sum of all the rewards collected in training so far."
+    last_rows = [logs[TRAINING].iloc[-1] for logs in results.curves.values()]
+    if len(last_rows) > 1 and len({row.cumulative_reward / row.timesteps for row in last_rows}) == 1:
+        caption += " Every run earned the same for a step, so the lines coincide."
     figure = _curves(results, _column(TRAINING, "cumulative_reward"), "Cumulative reward")
     yield Plot("cumulative_reward", "Cumulative reward", caption + units + bands, figure)
 
@@ -94,7 +101,7 @@ def _loss(logs: dict[str, pd.DataFrame]) -> pd.Series:
 
 def _smoothed_reward(logs: dict[str, pd.DataFrame]) -> pd.Series:
     log = logs[TRAINING].set_index("timesteps")
-    sums = log[["score_sum", "n_episodes"]].rolling(max(len(log) // 20, 1), min_periods=1).sum()
+    sums = log[["score_sum", "n_episodes"]].rolling(max(len(log) // 10, 1), min_periods=1).sum()
     return (sums.score_sum / sums.n_episodes.where(sums.n_episodes > 0.5)).ffill()
 
 
@@ -135,8 +142,8 @@ def _grid(results: Results, y_labels: list[str], height: float = 3.3) -> tuple[F
             ax.tick_params(labelleft=column == 0)
             ax.yaxis.set_major_formatter(FuncFormatter(_tick))
             axes.append(ax)
-        title = setting.split(", ") if setting else [results.study["experiment"]["env"]]
-        axes[0].set_title("\n".join(textwrap.fill(part, 38 if n_columns > 1 else 90) for part in title))
+        title = setting or results.study["experiment"]["env"]
+        axes[0].set_title(textwrap.fill(title, 38 if n_columns > 1 else 90))
         panels[setting] = axes
     return figure, panels
 
@@ -174,11 +181,8 @@ def _bias(results: Results) -> Figure:
         _draw_algos(lower, results, setting, _column(EVALUATIONS, "overestimation"))
         lower.axhline(0, color="black", linewidth=0.8)
         upper.set_xlabel("")
-    key = [
-        Line2D([], [], color="black", marker="o", ms=4, ls=ls, mfc=mfc)
-        for ls, mfc in [("-", "k"), ("--", "w")]
-    ]
-    next(iter(panels.values()))[0].legend(key, ["Predicted Q", "True return"], handlelength=3, fontsize=9)
+    for label, style, fill in [("Predicted Q", "-", "black"), ("True return", "--", "white")]:
+        handles[label] = Line2D([], [], color="black", marker="o", ms=4, ls=style, mfc=fill)
     _add_legend(figure, handles)
     return figure
 
@@ -226,26 +230,35 @@ def _final_scores(results: Results) -> Figure:
             # Spread out, so that seeds with one score can be counted.
             heights = row + np.linspace(-0.3, 0.3, len(scores) + 2)[1:-1]
             ax.plot(
-                scores, heights, marker, color=colour, ms=6 if len(scores) <= 12 else 4, mec="white", mew=0.4
+                scores,
+                heights,
+                marker,
+                color=colour,
+                ms=7 if len(scores) <= 12 else 4.5,
+                mec="white",
+                mew=0.4,
             )
             mean, low, high = mean_interval(scores)
             if len(scores) > 1:
-                ax.plot([mean, mean], [row - 0.3, row + 0.3], color="black", linewidth=1.5, zorder=1.5)
+                ax.plot([mean, mean], [row - 0.3, row + 0.3], color="black", linewidth=1.5)
             if len(scores) >= MIN_SEEDS:
                 ax.barh(row, high - low, 0.6, left=low, color=colour, alpha=0.2)
             if n_missing:
                 place: Any = {"xycoords": ax.get_yaxis_transform(), "ha": "right", "va": "center"}
-                ax.annotate(f"{n_missing} missing", (1, row - 0.42), color="#a00", fontsize=8, **place)
+                ax.annotate(f"{n_missing} missing", (1, row), color="#a00", fontsize=8, **place)
         handles |= _draw_references(ax, results, setting, vertical=True)
         ax.set(xlabel="Final score", ylim=(len(algos) - 0.4, -0.6))
         ax.use_sticky_edges = False
         ax.set_yticks(range(len(algos)), [ALGOS[algo].label for algo in algos])
-        ax.xaxis.set_major_locator(MaxNLocator(5))
+        ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
         ax.xaxis.set_major_formatter(FuncFormatter(_tick))
         ax.grid(axis="y", visible=False)
         if ax is not first:
             ax.sharex(first)
     first.autoscale(axis="x")
+    if (results.runs.status != "finished").any():  # Room to say so.
+        left, right = first.get_xlim()
+        first.set_xlim(left, right + 0.25 * (right - left))
     _add_legend(figure, handles)
     return figure
 
@@ -255,5 +268,10 @@ def _add_legend(figure: Figure, handles: dict[str, Line2D]) -> None:
         n_rows = math.ceil(len(handles) / 4)
         n_columns = math.ceil(len(handles) / n_rows)
         figure.legend(
-            handles.values(), handles.keys(), loc="outside lower center", ncols=n_columns, fontsize=9
+            handles.values(),
+            handles.keys(),
+            loc="outside lower center",
+            ncols=n_columns,
+            fontsize=9,
+            handlelength=3,
         )

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Any
 
 import pandas as pd
@@ -10,6 +10,10 @@ import pandas as pd
 from sb3_double_dueling.study.algos import ALGOS, BASELINES, VARIANTS
 from sb3_double_dueling.study.results import Results
 from sb3_double_dueling.study.statistics import MIN_SEEDS
+from sb3_double_dueling.study.verdicts import NO_VERDICT
+
+# A note names the runs of this many settings and variants, and counts the rest.
+MAX_NAMED = 4
 
 
 def describe_setup(results: Results) -> list[str]:
@@ -23,15 +27,13 @@ def describe_setup(results: Results) -> list[str]:
         if extras:
             lines[-1] += (
                 f" These include {' and '.join(extras)}, which can hide what Double and Dueling do;"
-                " `--conf-file plain` has none of that."
+                " --conf-file plain has none of that."
             )
         else:
             lines[-1] += " These are plain: one-step returns, uniform replay, no LayerNorm."
     if set(results.algos) & BASELINES.keys():
-        lines.append("Baselines use the zoo's own settings, so more than the algorithm differs.")
-        lines[-1] += " They are outside the sweep: each column shows the same runs." * (
-            len(results.settings) > 1
-        )
+        lines.append("Baselines use the zoo's own settings, so more than the algorithm differs")
+        lines[-1] += ". Every sweep value shows the same runs of them." if len(results.settings) > 1 else "."
     if experiment["env_kwargs"]:
         lines.append(f"The env is made with {_pairs(experiment['env_kwargs'])}.")
     budgets = " or ".join(f"{steps:,}" for steps in sorted(results.runs.planned_timesteps.dropna().unique()))
@@ -53,6 +55,27 @@ def _extras(block: dict[str, Any]) -> Iterator[str]:
         yield "prioritized replay"
     if block.get("layer_norm"):
         yield "LayerNorm"
+
+
+def explain_summary(summary: pd.DataFrame) -> str:
+    fixed = " (over episodes, for a fixed policy)" * bool(summary.algo.isna().any())
+    return f"Brackets hold 95% t intervals over the seeds{fixed}."
+
+
+def explain_verdicts(verdicts: pd.DataFrame, why_none: str) -> str:
+    """Answer what this table is likely to make a reader ask."""
+    if verdicts.empty:
+        return f"No verdict: {why_none}."
+    excludes_zero = (verdicts.low > 0) | (verdicts.high < 0)
+    n_tests = verdicts.p_holm.count()
+    is_interaction, is_open = verdicts.question == "Interaction", verdicts.verdict == "inconclusive"
+    answers = {
+        f"A verdict takes {MIN_SEEDS} seeds or more.": verdicts.verdict == NO_VERDICT,
+        "The interaction is what Double adds with Dueling, less what it adds without.": is_interaction,
+        f"Verdicts allow for {n_tests} tests, so excluding zero is not enough.": excludes_zero & is_open,
+        "Leaving out runs that failed can flatter a variant.": verdicts.runs_left_out > 0,
+    }
+    return " ".join(answer for answer, applies in answers.items() if applies.any())
 
 
 def cautions(results: Results) -> list[str]:
@@ -94,16 +117,18 @@ def _run_notes(results: Results) -> Iterator[str]:
         yield (
             f"The env has no time limit, and {n_capped:,} of {finished.n_episodes.sum():,} final episodes "
             f"were stopped at {results.study['step_cap']:,} steps. "
-            "`--env-kwargs max_episode_steps:N` sets a limit."
+            "--env-kwargs max_episode_steps:N sets a limit."
         )
 
 
 def _name_runs(runs: pd.DataFrame) -> str:
-    names = []
-    for (setting, algo), group in runs.groupby(["setting", "algo"], sort=False):
+    names, n_named = [], 0
+    for (setting, algo), group in islice(runs.groupby(["setting", "algo"], sort=False), MAX_NAMED):
+        n_named += len(group)
         seeds = f"seed{'s' * (len(group) > 1)} {_listed(group.seed)}"
         names.append(f"{ALGOS[algo].label}{f' at {setting}' if setting else ''}, {seeds}")
-    return "; ".join(names)
+    others = [f"and {len(runs) - n_named} more runs (see runs.csv)"] if len(runs) > n_named else []
+    return "; ".join(names + others)
 
 
 def _same_experiments(results: Results) -> Iterator[str]:
@@ -111,8 +136,8 @@ def _same_experiments(results: Results) -> Iterator[str]:
     finished = results.runs[(results.runs.status == "finished") & results.runs.algo.isin(VARIANTS)]
     for settings in _identical_groups(finished, "setting", "algo"):
         yield (
-            f"{' and '.join(settings)} are the same experiment: they gave identical weights for every "
-            "variant and seed, so they are not separate evidence."
+            f"{' and '.join(settings)} are the same experiment: they gave identical weights in every "
+            "pair of unbroken runs, so they are not separate evidence."
             + " The weights change only once every train_freq steps, so shorter target intervals act alike."
             * any("target_update_interval" in setting for setting in settings)
         )
@@ -126,7 +151,9 @@ def _same_experiments(results: Results) -> Iterator[str]:
 
 
 def _identical_groups(runs: pd.DataFrame, compared: str, held: str) -> list[list[str]]:
-    hashes = runs[runs.n_updates > 0].pivot(index=[held, "seed"], columns=compared, values="weights_sha256")
+    # A continued run starts its episodes in progress again, so it differs even from its own twin.
+    comparable = runs[(runs.n_updates > 0) & (runs.continued_from == 0)]
+    hashes = comparable.pivot(index=[held, "seed"], columns=compared, values="weights_sha256")
     groups = {name: [name] for name in runs[compared].unique() if name in hashes}
     for first, second in combinations(list(groups), 2):
         shared = hashes[[first, second]].dropna()

@@ -72,18 +72,18 @@ def report(folder: str | os.PathLike[str], *, verbose: bool = True) -> Report:
         "env": results.study["experiment"]["env"],
         "setup": notes.describe_setup(results),
         "cautions": cautions,
-        # Each has a title, its cells, and what to say when there are none.
+        # Each has a title, its cells, and a line on how to read them.
         "sections": [
-            ("Final agents", cells, ""),
+            ("Final agents", cells, notes.explain_summary(summary)),
             (
                 "Do the changes help?",
                 tables.verdict_cells(scores, "Change", "Effect on score"),
-                "No verdict: it takes finished runs of two or more variants.",
+                notes.explain_verdicts(scores, "it takes finished runs of two or more variants"),
             ),
             (
                 "Is Q above the true return?",
                 tables.verdict_cells(biases, "Variant", "Q less true return"),
-                "No verdict: it was measured in no run.",
+                notes.explain_verdicts(biases, "no finished run has measured it"),
             ),
         ],
     }
@@ -148,27 +148,34 @@ def _print(
         console.width = 160
     console.print(f"\n{env}", style="bold")
     console.print("\n".join(setup), soft_wrap=not console.is_terminal)
-    for title, cells, when_empty in sections:
+    for title, cells, explanation in sections:
         console.print(f"\n{title}", style="bold")
-        if cells.empty:
-            console.print(when_empty)
-        elif "Setting" not in cells:
-            console.print(_terminal_table(cells))
-        else:
+        if "Setting" in cells:
             for setting, rows in cells.groupby("Setting", sort=False):
                 console.print(setting or "Outside the sweep", style="italic")
-                console.print(_terminal_table(rows.drop(columns="Setting")))
-    console.print("\nBrackets hold 95% t intervals over the seeds. The report states the method.")
+                _print_table(console, rows.drop(columns="Setting"))
+        elif not cells.empty:
+            _print_table(console, cells)
+        console.print(explanation, style="dim", soft_wrap=not console.is_terminal)
+    console.print()
     for caution in cautions:
         console.print(f"Note: {caution}", style="yellow", soft_wrap=not console.is_terminal)
-    console.print(f"Report: {path}", soft_wrap=True)
+    console.print(f"Figures and method: {path}", soft_wrap=True)
 
 
-def _terminal_table(cells: pd.DataFrame) -> Table:
+def _print_table(console: Console, cells: pd.DataFrame) -> None:
+    """Columns that do not fit go into a second table, since wrapped intervals are hard to read."""
+    widths = pd.Series({name: max(map(len, [name, *cells[name]])) + 2 for name in cells})
+    names = cells.columns[: max((widths.cumsum() - 2 <= console.width).sum(), 2)]
     columns = [
-        Column(name, justify="left" if tables.is_text(name) else "right", overflow="fold") for name in cells
+        Column(name, justify="left" if tables.is_text(name) else "right", overflow="fold") for name in names
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for row in cells.to_numpy():
+    for row in cells[names].to_numpy():
         table.add_row(*(Text(cell, _TERMINAL_STYLES.get(cell, "")) for cell in row))
-    return table
+    console.print(table)
+    rest = cells.drop(columns=names[1:])
+    rest = rest[(rest.iloc[:, 1:] != tables.MISSING).any(axis=1)]
+    if not rest.empty:
+        console.print()
+        _print_table(console, rest)

@@ -25,7 +25,7 @@ _RUN_COLUMNS = (
     *("setting", "algo", "seed", "status", "score", "score_sd", "human_normalized", "n_episodes", "n_capped"),
     *_MEASURED,
     *_RECORDED,
-    *("n_failures", "error", "folder"),
+    *("continued_from", "n_failures", "error", "folder"),
 )
 _CURVE_COLUMNS = {
     files.EVALUATIONS: ["timesteps", "score", *_MEASURED],
@@ -83,7 +83,7 @@ def read_results(folder: Path) -> Results:
     rows = [run | _read_run(results, run["folder"], run["algo"]) for run in results.study["runs"]]
     results.runs = pd.DataFrame(rows, columns=_RUN_COLUMNS)
     results.runs["human_normalized"] = results.human_normalized(results.runs.score)
-    counts = [name for name in _RUN_COLUMNS if name.startswith("n_") or name.endswith("timesteps")]
+    counts = [name for name in _RUN_COLUMNS if name.startswith("n_") or name.endswith(("timesteps", "_from"))]
     results.runs[counts] = results.runs[counts].astype("Int64")
     columns = ["setting", "name", "n_episodes", "score", "score_low", "score_high", "median"]
     results.references = pd.DataFrame(_read_references(results), columns=columns)
@@ -119,6 +119,7 @@ def _read_run(results: Results, name: str, algo: str) -> dict[str, Any]:
         "score_sd": scores.score.std(),
         "n_episodes": len(scores),
         "n_capped": scores.capped.sum(),
+        "continued_from": record["started_from"][-1],
         **curves[files.EVALUATIONS].iloc[-1][list(_MEASURED)],
     }
 

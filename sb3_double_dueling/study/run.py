@@ -34,7 +34,8 @@ LIBRARIES = (
 def run_job(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
     """:param notify: Reports an event, and returns whether to go on"""
     if job.is_reference:
-        notify(Event(0, "scoring"))
+        if not notify(Event(0, "scoring")):
+            raise Stopped
         with job.scratch_experiment() as (manager, model, _):
             files.update_record(folder, status="finished", scores=Scorer(job, manager, model).references())
         return

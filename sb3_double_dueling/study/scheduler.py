@@ -67,7 +67,7 @@ def run_tasks(
             futures += [pool.submit(drive, worker) for worker in workers]
             for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                 future.result()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):  # Ray turns SIGTERM into the latter.
             stopping.set()
             console.print("Stopping after a checkpoint. Ctrl-C again stops at once.")
             for worker in workers:
@@ -102,7 +102,8 @@ class _Display:
             refresh_per_second=2,
             disable=console.quiet or not console.is_terminal,
         )
-        self._lock, self._started = threading.Lock(), time.monotonic()
+        self._lock = threading.Lock()
+        self._started = 0.0
         self._left = {task.folder: task.weight * (1 - task.progress) for task in tasks}
         self._total = sum(self._left.values())
         self._overall = self.bars.add_task("Study", total=1, note="")
@@ -110,6 +111,8 @@ class _Display:
 
     def update(self, task: Task, event: Event) -> None:
         with self._lock:
+            if not self._started and event.activity != "starting":  # Loading the libraries happens only once.
+                self._started = time.monotonic()
             if task.folder not in self._running:
                 self._running[task.folder] = self.bars.add_task(task.name, total=1, note="")
             self.bars.update(self._running[task.folder], completed=event.progress, note=event.activity)

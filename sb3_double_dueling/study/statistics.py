@@ -60,6 +60,7 @@ def effects(contrasts: Sequence[Contrast]) -> list[Effect]:
             p = p_values[index]
             sign = int(np.sign(estimate)) if p < ALPHA else 0
             needed = _seeds_needed(estimate, error, df, sizes[index], ALPHA / len(tested))
+            needed = needed if sign else max(needed, sizes[index] + 1)
         results.append(Effect(*_interval(estimate, error, df), p, sign, needed))
     return results
 

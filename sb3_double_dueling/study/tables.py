@@ -32,7 +32,7 @@ def summary_cells(summary: pd.DataFrame) -> pd.DataFrame:
     is_needed = {
         "Setting": (summary.setting != "").any(),
         "Unfinished": summary.unfinished.sum() > 0,
-        "Steps": summary.timesteps.nunique() > 1,
+        "Steps": any(steps > 1.01 * summary.timesteps.min() for steps in summary.timesteps.dropna()),
         "Human": summary.human_normalized.notna().any(),
     }
     return pd.DataFrame(rows).drop(columns=[name for name, needed in is_needed.items() if not needed])

@@ -83,4 +83,5 @@ def _answer(
         label = setting if weights.keys() & VARIANTS else ""
         rows.append((measure, label, name, verdict, *effect[:4], effect.seeds_needed, n_missing))
     columns = ["measure", "setting", "question", "verdict", "estimate", "low", "high", "p_holm"]
+    rows.sort(key=lambda row: row[1] == "")  # What is outside the sweep comes last.
     return pd.DataFrame(rows, columns=[*columns, "seeds_needed", "runs_left_out"])
