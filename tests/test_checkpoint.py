@@ -264,9 +264,7 @@ def test_a_vec_monitor_and_every_logger_file_go_back_to_the_checkpoint(tmp_path)
     steps = list(range(8, 97, 8))
     assert list(pd.read_csv(tmp_path / "progress.csv")["time/total_timesteps"]) == steps
     assert list(pd.read_json(tmp_path / "progress.json", lines=True)["time/total_timesteps"]) == steps
-    assert (
-        list(map(int, re.findall(r"total_timesteps +\| (\d+)", (tmp_path / "log.txt").read_text()))) == steps
-    )
+    assert list(map(int, re.findall(r"total_timesteps +\| (\d+)", (tmp_path / "log.txt").read_text()))) == steps
     assert list(pd.read_csv(tmp_path / "monitor.csv", skiprows=1)["l"]) == [4] * 24
 
 
@@ -366,16 +364,12 @@ def test_memory_stays_flat_over_two_million_steps(tmp_path):
             return True
 
     env = make_vec_env("MountainCar-v0", 4, seed=0, monitor_dir=str(tmp_path))
-    model = make_model(
-        env, buffer_size=100_000, prioritized_replay=True, n_steps=3, tensorboard_log=str(tmp_path)
-    )
+    model = make_model(env, buffer_size=100_000, prioritized_replay=True, n_steps=3, tensorboard_log=str(tmp_path))
     callbacks = [
         ResumeCheckpointCallback(10_000, tmp_path),
         TargetQCallback(1, tmp_path / "target_q.csv"),
         OverestimationCallback(make_vec_env("MountainCar-v0"), 100_000, 1, tmp_path / "overestimation.csv"),
-        EvalCallback(
-            make_vec_env("MountainCar-v0"), log_path=tmp_path, best_model_save_path=tmp_path, verbose=0
-        ),
+        EvalCallback(make_vec_env("MountainCar-v0"), log_path=tmp_path, best_model_save_path=tmp_path, verbose=0),
         Gauge(),
     ]
     model.learn(2_200_000, callbacks)

@@ -69,9 +69,7 @@ def run_script(folder, total):
     callbacks = [
         ResumeCheckpointCallback(SAVE_FREQ // N_ENVS, folder),
         TargetQCallback(10, f"{folder}/target_q.csv"),
-        EvalCallback(
-            eval_env, eval_freq=EVAL_FREQ // N_ENVS, log_path=folder, best_model_save_path=folder, verbose=0
-        ),
+        EvalCallback(eval_env, eval_freq=EVAL_FREQ // N_ENVS, log_path=folder, best_model_save_path=folder, verbose=0),
         Witness(),
     ]
     model.learn(total - model.num_timesteps, callbacks, reset_num_timesteps=False)
@@ -157,9 +155,7 @@ def summary(folder):
     tags = [*schedules, "witness/target_age", "witness/replay_size", "eval/mean_reward"]
     # The raw events, before TensorBoard hides any.
     events = [event for file in folder.rglob("events.*") for event in LegacyEventFileLoader(str(file)).Load()]
-    scalars = [
-        (value.tag, event.step, value.simple_value) for event in events for value in event.summary.value
-    ]
+    scalars = [(value.tag, event.step, value.simple_value) for event in events for value in event.summary.value]
     for tag in tags:
         result[tag] = sorted(scalar[1:] for scalar in scalars if scalar[0] == tag)
         assert result[tag]
@@ -195,8 +191,7 @@ def kill_and_continue(tmp_path, start, job, n_kills):
             name = rng.choice(["resume", "replay", "vecnormalize", "zip"])
             wait_until(
                 lambda name=name, old=old_partial_files, last=step + 3 * SAVE_FREQ: (
-                    any(name in file.name for file in partial_files() - old)
-                    or checkpoint_step(folder) >= last
+                    any(name in file.name for file in partial_files() - old) or checkpoint_step(folder) >= last
                 ),
                 process,
             )

@@ -31,9 +31,7 @@ def manager_for(tmp_path, content, env="CartPole-v1", **options):
     register()
     conf = tmp_path / "mine.yml"
     conf.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return ExperimentManager(
-        Namespace(), "ddqn", env, str(tmp_path), config=str(conf), eval_freq=-1, **options
-    )
+    return ExperimentManager(Namespace(), "ddqn", env, str(tmp_path), config=str(conf), eval_freq=-1, **options)
 
 
 def read(tmp_path, content, **options):

@@ -25,9 +25,7 @@ def python(code, *options):
 
 
 def test_the_hook_imports_nothing_else():
-    code = (
-        "import sys; old = set(sys.modules); import _sb3_double_dueling_hook; print(set(sys.modules) - old)"
-    )
+    code = "import sys; old = set(sys.modules); import _sb3_double_dueling_hook; print(set(sys.modules) - old)"
     hook_folder = sys.modules["_sb3_double_dueling_hook"].__file__.rpartition("_sb3_double_dueling_hook")[0]
     result = python(f"import sys; sys.path.append({hook_folder!r}); {code}", "-S", "-I")
     assert result.stdout.strip() == "{'_sb3_double_dueling_hook'}"
@@ -160,9 +158,7 @@ def test_env_kwargs_in_the_file_reach_evaluation_and_videos(tmp_path, monkeypatc
     run = train(tmp_path, "-n", 8, "--eval-freq", 8, "--conf-file", conf)
     assert set(np.load(run / "evaluations.npz")["ep_lengths"].flat) == {3}
     # The only place where record_video looks.
-    assert yaml.unsafe_load((run / "CartPole-v1/args.yml").read_text())["env_kwargs"] == {
-        "max_episode_steps": 3
-    }
+    assert yaml.unsafe_load((run / "CartPole-v1/args.yml").read_text())["env_kwargs"] == {"max_episode_steps": 3}
 
 
 def test_trained_agent_starts_a_new_run_from_the_old_weights(tmp_path):

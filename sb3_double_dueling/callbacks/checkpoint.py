@@ -51,9 +51,7 @@ class ResumeCheckpointCallback(CheckpointCallback):
 
     def _init_callback(self) -> None:
         if not isinstance(self.model, OffPolicyAlgorithm):
-            raise TypeError(
-                f"ResumeCheckpointCallback needs an off-policy model, not {type(self.model).__name__}."
-            )
+            raise TypeError(f"ResumeCheckpointCallback needs an off-policy model, not {type(self.model).__name__}.")
         self._require_top_level()
         super()._init_callback()
         self._folder = CheckpointFolder(self.save_path, self.name_prefix)

@@ -8,9 +8,7 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 
-def call_on_each_env(
-    venv: VecEnv, function: Callable[..., Any], *args: Any, index: int | None = None
-) -> list[Any]:
+def call_on_each_env(venv: VecEnv, function: Callable[..., Any], *args: Any, index: int | None = None) -> list[Any]:
     """Call ``function(env, *args)``, which must be picklable. Other kinds of VecEnv have no envs to call.
 
     :param index: Call it on this env alone

@@ -40,9 +40,7 @@ class CheckpointFolder:
     def tidy(self, keep_last: int) -> None:
         """Remove what kills left behind, the replay of older checkpoints, and all but the last models."""
         for kind in _NAMES:
-            remove_partial_files(
-                self.path, f"{glob.escape(self.name_prefix)}_{_NAMES[kind].format('[0-9]*')}"
-            )
+            remove_partial_files(self.path, f"{glob.escape(self.name_prefix)}_{_NAMES[kind].format('[0-9]*')}")
         latest, models = self.latest(), self.steps("model")
         for step in self.steps("state") - {latest}:
             if step not in models:

@@ -78,9 +78,7 @@ def _tensorboard(logger: Logger) -> TensorBoardOutputFormat | None:
 
 def copy_logger_logs(logger: Logger) -> dict[str, Any]:
     copy: dict[str, Any] = {"tensorboard": None}
-    copy["files"] = {
-        name: (_read(out.file), getattr(out, "keys", None)) for name, out in _logger_files(logger)
-    }
+    copy["files"] = {name: (_read(out.file), getattr(out, "keys", None)) for name, out in _logger_files(logger)}
     # Recorded, and waiting for the next row.
     numbers = {key: value for key, value in logger.name_to_value.items() if np.isscalar(value)}
     copy["pending"] = [(key, value, logger.name_to_excluded[key]) for key, value in numbers.items()]

@@ -88,9 +88,7 @@ class DeferredSignals:
             if not (env.closed or env.waiting):
                 with suppress(EOFError, OSError):  # The workers have died.
                     call_on_each_env(env, _set_handlers, handlers)
-                    self._processes[:] = [
-                        process for process in self._processes if process not in env.processes
-                    ]
+                    self._processes[:] = [process for process in self._processes if process not in env.processes]
 
     def deliver(self) -> None:
         """Release, and let the pending signal do what it would have done."""
@@ -107,8 +105,7 @@ def _set_handlers(_env: gym.Env, handlers: dict[int, Any]) -> dict[int, Any]:
     # The result goes through a pipe, and a forked worker's handler may be any object.
     defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
     return {
-        number: old if isinstance(old, int) else defaults[signal.Signals(number)]
-        for number, old in previous.items()
+        number: old if isinstance(old, int) else defaults[signal.Signals(number)] for number, old in previous.items()
     }
 
 

@@ -67,9 +67,7 @@ def _by_class_and_order(root: BaseCallback) -> Iterator[tuple[tuple[str, int], B
 def _callback_state(callback: Any) -> dict[str, Any]:
     if hasattr(callback, "flush"):
         callback.flush()
-    names = [
-        name for cls, names in _CALLBACK_ATTRIBUTES.items() if isinstance(callback, cls) for name in names
-    ]
+    names = [name for cls, names in _CALLBACK_ATTRIBUTES.items() if isinstance(callback, cls) for name in names]
     return {
         "attributes": {name: getattr(callback, name) for name in names},
         "own": callback.state_dict() if hasattr(callback, "state_dict") else None,

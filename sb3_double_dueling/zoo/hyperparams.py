@@ -101,7 +101,5 @@ def read_block(conf_file: str, env_id: str, is_atari: bool, setting_names: Colle
         found = ", ".join(map(str, blocks))
         raise ValueError(f"{conf_file} has no block '{env_id}' and no block '{fallback}'. It has: {found}.")
     if not isinstance(blocks[name], dict):
-        raise ValueError(
-            f"{conf_file}: '{name}' must hold indented 'key: value' lines, not {blocks[name]!r}."
-        )
+        raise ValueError(f"{conf_file}: '{name}' must hold indented 'key: value' lines, not {blocks[name]!r}.")
     return dict(blocks[name])

@@ -36,9 +36,7 @@ def _is_supported(space: spaces.Space) -> bool:
     if isinstance(space, spaces.Dict):
         # MultiInputPolicy sends every image through the CNN, whatever its size.
         return all(
-            not isinstance(part, spaces.Dict)
-            and _is_supported(part)
-            and is_image_space(part) == _suits_cnn(part)
+            not isinstance(part, spaces.Dict) and _is_supported(part) and is_image_space(part) == _suits_cnn(part)
             for part in space.values()
         )
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -46,9 +44,7 @@ def _is_supported(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box | spaces.MultiBinary) and space.shape != ()
 
 
-def _leaves(
-    space: spaces.Space, path: tuple[Any, ...] = ()
-) -> Iterator[tuple[tuple[Any, ...], spaces.Space]]:
+def _leaves(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], spaces.Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _leaves(part, (*path, key))
@@ -62,14 +58,10 @@ class _FlattenAroundImages(gym.ObservationWrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self._parts = {
-            "/".join(map(str, path)): (path, space, _suits_cnn(space))
-            for path, space in _leaves(env.observation_space)
+            "/".join(map(str, path)): (path, space, _suits_cnn(space)) for path, space in _leaves(env.observation_space)
         }
         self.observation_space = spaces.Dict(
-            {
-                key: space if image else spaces.flatten_space(space)
-                for key, (_, space, image) in self._parts.items()
-            }
+            {key: space if image else spaces.flatten_space(space) for key, (_, space, image) in self._parts.items()}
         )
 
     def observation(self, observation: Any) -> dict[str, Any]:
