@@ -77,11 +77,13 @@ class TorchDoubleDQN(DoubleDQN):
 
 
 def make_peer(algorithm, workload: Workload, clock: EnvClock, threads: int, policy_kwargs: dict, **extra):
-    is_atari = workload.net_arch is None
-    wrapper = (lambda env: clock.wrap(AtariWrapper(env))) if is_atari else None
-    make = partial(gym.make, workload.env_id)
-    env = make_vec_env(make if is_atari else lambda: clock.wrap(make()), seed=0, wrapper_class=wrapper)
-    policy, env = ("CnnPolicy", VecFrameStack(env, 4)) if is_atari else ("MlpPolicy", env)
+    if workload.net_arch is None:
+        games = make_vec_env(
+            partial(gym.make, workload.env_id), wrapper_class=lambda env: clock.wrap(AtariWrapper(env))
+        )
+        policy, env = "CnnPolicy", VecFrameStack(games, 4)
+    else:
+        policy, env = "MlpPolicy", clock.wrap(gym.make(workload.env_id))
     model = algorithm(policy, env, seed=0, policy_kwargs=policy_kwargs, **workload.settings, **extra)
 
     def run() -> None:
@@ -116,8 +118,7 @@ def measure(name: str, rounds: int, with_sbx: bool, extras: bool) -> None:
     for row in [*ours, *(fastest(times, rival, "learner") for rival in rivals)]:
         learner, wall = (1e6 * statistics.median(times[row][kind]) / workload.steps_a_round for kind in KINDS)
         ratios = [
-            f"{r} {speedup(times, row, r, KINDS[0]):.2f}x ({speedup(times, row, r, KINDS[1]):.2f}x)"
-            for r in rivals
+            f"{r} {speedup(times, row, r, KINDS[0]):.2f}x ({speedup(times, row, r, KINDS[1]):.2f}x)" for r in rivals
         ]
         print(f"  {row:32}{learner:7.0f} ({wall:5.0f})   " + "   ".join(ratios if row in ours else []))
 
@@ -129,9 +130,7 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--sbx", action="store_true", help="add SBX, from the `benchmark` extra")
-    parser.add_argument(
-        "--extras", action="store_true", help="add one thread, priorities, the torch engine, bf16"
-    )
+    parser.add_argument("--extras", action="store_true", help="add one thread, priorities, the torch engine, bf16")
     arguments = parser.parse_args()
     for workload_name in arguments.workloads:
         measure(workload_name, arguments.rounds, arguments.sbx, arguments.extras)

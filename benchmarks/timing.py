@@ -60,9 +60,7 @@ def interleave(peers: dict[str, Callable[[], object]], rounds: int, clock: EnvCl
 
 
 def fastest(times: dict, prefix: str, kind: str) -> str:
-    return min(
-        (name for name in times if name.startswith(prefix)), key=lambda n: statistics.median(times[n][kind])
-    )
+    return min((name for name in times if name.startswith(prefix)), key=lambda n: statistics.median(times[n][kind]))
 
 
 def speedup(times: dict, ours: str, peer: str, kind: str) -> float:

@@ -73,14 +73,12 @@ class Agent(Model):
             actions = greedy()
         else:
             stream = self._streams[self._acting_stream]
-            actions = epsilon_greedy(
-                greedy, self.exploration_rate, self.action_space, n_samples(observations), stream
-            )
+            actions = epsilon_greedy(greedy, self.exploration_rate, self.action_space, n_samples(observations), stream)
         return (actions if is_batch else actions.squeeze(0)), state
 
     def _argmax(self, observations: Observation) -> np.ndarray:
-        actions = self._acting_engine().predict(observations).argmax(1)
-        return actions + self.action_space.start if self.action_space.start else actions
+        actions, start = self._acting_engine().predict(observations).argmax(1), self.action_space.start
+        return actions + start if start else actions
 
     def _policy_takes_argmax(self) -> bool:
         """False for a policy that picks actions its own way, to mask some for instance."""
@@ -220,8 +218,7 @@ class Agent(Model):
             self.policy.set_training_mode(False)
         callback.on_rollout_start()
         while (
-            continue_training
-            and (num_collected_steps if by_steps else num_collected_episodes) < train_freq.frequency
+            continue_training and (num_collected_steps if by_steps else num_collected_episodes) < train_freq.frequency
         ):
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
             statistics = guards.copy_statistics(self._vec_normalize_env)
@@ -261,9 +258,7 @@ class Agent(Model):
         if self.num_timesteps < learning_starts:
             actions = random_actions(space, n_envs, stream)
         elif self._acts_plainly:
-            actions = epsilon_greedy(
-                lambda: self._argmax(self._last_obs), self.exploration_rate, space, n_envs, stream
-            )
+            actions = epsilon_greedy(lambda: self._argmax(self._last_obs), self.exploration_rate, space, n_envs, stream)
         else:  # the user's own `predict`, or policy
             self._acting_stream = "exploration"
             try:
@@ -276,9 +271,7 @@ class Agent(Model):
         normalizer = self._vec_normalize_env
         return normalizer.old_obs if normalizer is not None and normalizer.norm_obs else observations
 
-    def _check_step(
-        self, observations: Any, rewards: np.ndarray, ended: list[int], infos: list[dict]
-    ) -> None:
+    def _check_step(self, observations: Any, rewards: np.ndarray, ended: list[int], infos: list[dict]) -> None:
         step, normalizer = self.num_timesteps + self.n_envs, self._vec_normalize_env
         guards.require_finite(rewards if normalizer is None else normalizer.old_reward, "reward", step)
         guards.require_finite(self._observations_to_store(observations), "observation", step)
@@ -303,9 +296,7 @@ class Agent(Model):
             reward = normalizer.get_original_reward()
         # Copied, since an env may write its next observation into the same array.
         kept = _copy(new_obs)
-        original = next_obs = (
-            kept if normalizer is None or not normalizer.norm_obs else _copy(normalizer.old_obs)
-        )
+        original = next_obs = kept if normalizer is None or not normalizer.norm_obs else _copy(normalizer.old_obs)
         for env, done in enumerate(dones.tolist()):
             if done and (last := infos[env].get("terminal_observation")) is not None:
                 next_obs = _copy(original) if next_obs is original else next_obs
@@ -348,11 +339,7 @@ class Agent(Model):
 
 
 def _copy(observations: Any) -> Any:
-    return (
-        observations.copy("K")
-        if isinstance(observations, np.ndarray)
-        else map_observations(np.array, observations)
-    )
+    return observations.copy() if isinstance(observations, np.ndarray) else map_observations(np.array, observations)
 
 
 def _set_row(observations: Any, env: int, observation: Any) -> None:

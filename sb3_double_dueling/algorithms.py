@@ -55,9 +55,7 @@ class VanillaDQN(Agent):
             targets = self.compute_target(batch, engine.online_q, engine.target_q)
             q = action_values(engine.forward(batch.observations), batch.actions)
             if targets.shape != q.shape:
-                raise ValueError(
-                    f"compute_target must return the shape {tuple(q.shape)}, not {tuple(targets.shape)}."
-                )
+                raise ValueError(f"compute_target must return the shape {tuple(q.shape)}, not {tuple(targets.shape)}.")
             td_errors = q - targets
             losses, slopes = loss(td_errors)
             if batch.weights is not None:
@@ -90,9 +88,7 @@ class DoubleDQN(VanillaDQN):
 
     def compute_target(self, batch: Batch, online_q: QFunction, target_q: QFunction) -> Array:
         states = batch.next_observations
-        return td_target(
-            batch.rewards, batch.discounts, selector=online_q(states), evaluator=target_q(states)
-        )
+        return td_target(batch.rewards, batch.discounts, selector=online_q(states), evaluator=target_q(states))
 
     def _prepare_to_learn(self) -> None:
         super()._prepare_to_learn()

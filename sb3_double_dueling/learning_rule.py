@@ -5,18 +5,20 @@ Q-values have shape ``(batch, actions)``; everything else has shape ``(batch,)``
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 #: A NumPy array or a torch tensor.
 Array: TypeAlias = Any
+_row_numbers = lru_cache(4)(np.arange)
 
 
 def action_values(q_values: Array, actions: Array) -> Array:
     """Q(s, a) for each state's own action."""
     if isinstance(q_values, np.ndarray):
-        return q_values[np.arange(len(actions)), actions]
+        return q_values[_row_numbers(len(actions)), actions]
     return q_values.gather(1, actions[:, None])[:, 0]
 
 

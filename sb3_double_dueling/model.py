@@ -11,6 +11,7 @@ import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.save_util import save_to_pkl
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.her import HerReplayBuffer
 
@@ -23,6 +24,7 @@ from sb3_double_dueling.options import check_options, check_precision, has_bf16
 from sb3_double_dueling.policies import DUELING_TWINS, SINGLE_STREAM_TWINS, DuelingMlpPolicy, MlpPolicy
 from sb3_double_dueling.replay import Batch, CompactReplayBuffer, foreign
 from sb3_double_dueling.saved_files import File
+from sb3_double_dueling.single_env import SingleVecEnv
 
 SelfModel = TypeVar("SelfModel", bound="Model")
 
@@ -72,10 +74,15 @@ class Model(DQN):
         constructors = [base.__init__ for base in cls.__mro__ if issubclass(base, DQN)]
         allowed = {*known, *(name for init in constructors for name in inspect.signature(init).parameters)}
         for name in set(names) - (allowed - {"self", "args", "kwargs"}):
-            hint = "".join(
-                f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, allowed, 1)
-            )
+            hint = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, allowed, 1))
             raise TypeError(f"{cls.__name__} has no argument `{name}`.{hint}")
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        wrapped = DQN._wrap_env(env, verbose, monitor_wrapper)
+        if not isinstance(env, VecEnv):
+            wrapped.unwrapped.__class__ = SingleVecEnv  # the DummyVecEnv that SB3 has just made
+        return wrapped
 
     def _setup_model(self) -> None:
         # Here rather than in the constructor, since `load` sets attributes without it.
@@ -110,9 +117,7 @@ class Model(DQN):
             chosen = SINGLE_STREAM_TWINS.get(chosen, chosen)
         if self.layer_norm:
             if not issubclass(chosen, MlpPolicy):
-                raise ValueError(
-                    f"`layer_norm` needs a policy from sb3_double_dueling, not {chosen.__name__}."
-                )
+                raise ValueError(f"`layer_norm` needs a policy from sb3_double_dueling, not {chosen.__name__}.")
             self.policy_kwargs = self.policy_kwargs | {"layer_norm": True}
         self.policy_class = chosen
 
@@ -127,16 +132,11 @@ class Model(DQN):
                 buffer.n_steps, buffer.gamma = self.n_steps, self.gamma
             buffer.prioritize(self.prioritized_replay_alpha if self.prioritized_replay else None)
         if self.prioritized_replay and not self._draws_directly():
-            raise ValueError(
-                f"`prioritized_replay` needs the default replay buffer, not {type(buffer).__name__}."
-            )
+            raise ValueError(f"`prioritized_replay` needs the default replay buffer, not {type(buffer).__name__}.")
 
     def _draws_directly(self) -> bool:
         kind = type(self.replay_buffer)
-        return (
-            kind.sample is CompactReplayBuffer.sample
-            and kind._get_samples is CompactReplayBuffer._get_samples
-        )
+        return kind.sample is CompactReplayBuffer.sample and kind._get_samples is CompactReplayBuffer._get_samples
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -180,9 +180,7 @@ class Model(DQN):
         if not self._draws_directly():
             batch = foreign.sample_foreign(buffer, batch_size, normalizer, self.gamma, stream)
             return engine.from_torch(batch), None
-        beta = self.prioritized_replay_beta + (1 - self.prioritized_replay_beta) * min(
-            self._schedule_progress(), 1
-        )
+        beta = self.prioritized_replay_beta + (1 - self.prioritized_replay_beta) * min(self._schedule_progress(), 1)
         if self.prioritized_replay:
             self.logger.record("train/prioritized_replay_beta", beta)
         batch, positions = buffer.draw(stream.random(batch_size), normalizer, beta)
@@ -194,16 +192,10 @@ class Model(DQN):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_engine", "update_statistics"]
 
-    def save(
-        self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
-    ) -> None:
+    def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """As in SB3, but a failed or killed save leaves the old file intact, and diverged weights are refused."""
-        if not all(
-            np.isfinite(weights.float().numpy(force=True)).all() for weights in self.policy.parameters()
-        ):
-            raise DivergenceError(
-                "Learning has diverged: the weights are not finite, so they were not saved."
-            )
+        if not all(np.isfinite(weights.float().numpy(force=True)).all() for weights in self.policy.parameters()):
+            raise DivergenceError("Learning has diverged: the weights are not finite, so they were not saved.")
         with saved_files.writing(path, "zip") as file:
             super().save(file, exclude, include)
 
@@ -223,9 +215,7 @@ class Model(DQN):
             saved = saved_files.describe_model(file, custom_objects)
             cls._refuse_unknown(kwargs, known=saved)
             cls._check_network(saved, kwargs)
-            if not saved.get("_replay_class_given") and "replay_buffer_class" not in (
-                kwargs | (custom_objects or {})
-            ):
+            if not saved.get("_replay_class_given") and "replay_buffer_class" not in (kwargs | (custom_objects or {})):
                 buffer = (saved.get("replay_buffer_class"), saved.get("replay_buffer_kwargs", {}))
                 kwargs = foreign.undo_stock_choice(*buffer, saved.get("n_steps", 1)) | kwargs
             if kwargs.get("seed") is not None:
@@ -238,9 +228,7 @@ class Model(DQN):
     def _check_network(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
         policy_class, variant = saved["policy_class"], saved.get("variant", "DQN")
         if not (isinstance(policy_class, type) and issubclass(policy_class, DQNPolicy)):
-            raise ValueError(
-                f"The file holds a {getattr(policy_class, '__name__', 'policy')}, which is not a DQN's."
-            )
+            raise ValueError(f"The file holds a {getattr(policy_class, '__name__', 'policy')}, which is not a DQN's.")
         dueling = issubclass(policy_class, DuelingMlpPolicy)
         if variant != cls.__name__ and dueling != cls.dueling:
             kind, classes = (
@@ -253,9 +241,7 @@ class Model(DQN):
             )
         layer_norm = saved.get("layer_norm", False)
         if overrides.get("layer_norm", layer_norm) != layer_norm:
-            raise ValueError(
-                f"The network was saved with layer_norm={layer_norm}, which loading cannot change."
-            )
+            raise ValueError(f"The network was saved with layer_norm={layer_norm}, which loading cannot change.")
         if variant not in ("DQN", cls.__name__):
             warnings.warn(
                 f"{variant} saved this file. It goes on as {cls.__name__}, with that one's target.",
@@ -281,9 +267,7 @@ class Model(DQN):
         if isinstance(buffer, CompactReplayBuffer):
             buffer.end_trajectories()
         if isinstance(buffer, HerReplayBuffer):
-            assert self.env is not None, (
-                "You must pass an environment at load time when using `HerReplayBuffer`"
-            )
+            assert self.env is not None, "You must pass an environment at load time when using `HerReplayBuffer`"
             buffer.set_env(self.env)
             if truncate_last_traj:
                 buffer.truncate_last_trajectory()

@@ -21,11 +21,7 @@ def has_offset(space: spaces.Space) -> bool:
 def _from_zero(observations: Any, space: Any) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _from_zero(part, space[key]) for key, part in observations.items()}
-    return (
-        observations - th.as_tensor(space.start, device=observations.device)
-        if has_offset(space)
-        else observations
-    )
+    return observations - th.as_tensor(space.start, device=observations.device) if has_offset(space) else observations
 
 
 class NatureConvolutions(NatureCNN):
@@ -55,9 +51,7 @@ class QNetwork(stock.QNetwork):
 
     def _make_mlp(self, n_inputs: int, hidden: list[int], n_outputs: int) -> nn.Sequential:
         norms: list[type[nn.Module]] = [nn.LayerNorm] if self.layer_norm else []
-        return nn.Sequential(
-            *create_mlp(n_inputs, n_outputs, hidden, self.activation_fn, post_linear_modules=norms)
-        )
+        return nn.Sequential(*create_mlp(n_inputs, n_outputs, hidden, self.activation_fn, post_linear_modules=norms))
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         if self._offset_observations:

@@ -109,9 +109,7 @@ class DuelingCnnPolicy(DuelingMlpPolicy):
             kwargs.setdefault("trunk_gradient_scale", 1 / math.sqrt(2))
             net_arch = net_arch or []
         extractor = (features_extractor_class, features_extractor_kwargs)
-        super().__init__(
-            observation_space, action_space, lr_schedule, net_arch, activation_fn, *extractor, **kwargs
-        )
+        super().__init__(observation_space, action_space, lr_schedule, net_arch, activation_fn, *extractor, **kwargs)
 
 
 class DuelingMultiInputPolicy(DuelingMlpPolicy, stock.MultiInputPolicy):

@@ -49,9 +49,7 @@ def test_defaults_are_dqns(variant):
     ],
 )
 def test_trains_saves_and_predicts_as_its_policy_does(variant, policy, make_env):
-    model = variant(
-        policy, make_vec_env(make_env, 2), learning_starts=8, batch_size=4, buffer_size=99, n_steps=2
-    )
+    model = variant(policy, make_vec_env(make_env, 2), learning_starts=8, batch_size=4, buffer_size=99, n_steps=2)
     before, file = weights(model), io.BytesIO()
     model.learn(32).save(file)
     loaded = variant.load(file)
@@ -62,9 +60,7 @@ def test_trains_saves_and_predicts_as_its_policy_does(variant, policy, make_env)
             model.policy.predict(observation)[0],
         )
         assert action.shape == expected.shape == loaded.predict(observation)[0].shape
-        assert np.array_equal(action, expected) and np.array_equal(
-            loaded.predict_q(observation).argmax(-1), expected
-        )
+        assert np.array_equal(action, expected) and np.array_equal(loaded.predict_q(observation).argmax(-1), expected)
 
 
 def test_float_images_under_vec_normalize():
@@ -163,9 +159,7 @@ def test_a_policy_or_a_predict_that_masks_actions_is_obeyed():
             return super().predict(*args, **kwargs)[0].clip(1), None
 
     first, second = NoiseEnv(), NoiseEnv()
-    DoubleDQN(AlwaysTwo, first, learning_starts=0, exploration_initial_eps=0, exploration_final_eps=0).learn(
-        20
-    )
+    DoubleDQN(AlwaysTwo, first, learning_starts=0, exploration_initial_eps=0, exploration_final_eps=0).learn(20)
     small(NeverZero, second, learning_starts=0, exploration_final_eps=1).learn(40)
     assert (set(first.actions), set(second.actions)) == ({2}, {1, 2})
 
@@ -189,18 +183,14 @@ def test_discrete_spaces_may_start_anywhere(variant, hooked, space):
 
 def test_each_env_explores_on_its_own():
     env = make_vec_env(lambda: NoiseEnv(action_space=spaces.Discrete(200)), 16)
-    model = small(
-        env=env, learning_starts=0, learning_rate=0, exploration_initial_eps=0.5, exploration_final_eps=0.5
-    )
+    model = small(env=env, learning_starts=0, learning_rate=0, exploration_initial_eps=0.5, exploration_final_eps=0.5)
     model.q_net.q_net[-1].bias.data[0] = 100
     model.learn(16 * 100)
     in_training = np.array(env.get_attr("actions")).T
     in_prediction = np.array([model.predict(np.zeros((16, 5)))[0] for _ in range(100)])
     for actions in (in_training, in_prediction):
         n_exploring = (actions != 0).sum(1)
-        assert n_exploring.mean() == pytest.approx(8, abs=0.6) and n_exploring.std() == pytest.approx(
-            2, abs=0.5
-        )
+        assert n_exploring.mean() == pytest.approx(8, abs=0.6) and n_exploring.std() == pytest.approx(2, abs=0.5)
 
 
 def test_exploration_decays_by_episode():
@@ -218,9 +208,7 @@ def test_changes_to_the_exploration_settings_take_effect():
     assert model.learn(40).exploration_rate == 0.3
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"prioritized_replay": True}, {"replay_buffer_class": HerReplayBuffer}]
-)
+@pytest.mark.parametrize("options", [{}, {"prioritized_replay": True}, {"replay_buffer_class": HerReplayBuffer}])
 def test_diagnostics_do_not_change_what_is_learned(options):
     def train(callback, seed=0):
         env = BitFlippingEnv(4, max_steps=4)
@@ -246,9 +234,7 @@ def interrupt(model):
 def test_no_transition_or_window_spans_a_break(ending, reset_num_timesteps):
     model = small(env=CountingEnv(), n_steps=3, gamma=1, learning_starts=99)
     try:
-        model.learn(
-            8, Each({"stop": lambda m: m.num_timesteps < 5, "interrupt": interrupt}.get(ending, bool))
-        )
+        model.learn(8, Each({"stop": lambda m: m.num_timesteps < 5, "interrupt": interrupt}.get(ending, bool)))
     except KeyboardInterrupt:
         assert ending == "interrupt"
     if ending == "set_env":
@@ -259,9 +245,7 @@ def test_no_transition_or_window_spans_a_break(ending, reset_num_timesteps):
 
 
 def test_a_window_ends_at_a_reset_that_looks_like_a_step():
-    model = (
-        small(env=NoiseEnv(spaces.Discrete(1), length=99), n_steps=3, learning_starts=99).learn(4).learn(4)
-    )
+    model = small(env=NoiseEnv(spaces.Discrete(1), length=99), n_steps=3, learning_starts=99).learn(4).learn(4)
     assert model.replay_buffer.continues[:8, 0].tolist() == [True, True, True, False] * 2
 
 
@@ -292,9 +276,7 @@ def test_stopping_after_some_episodes():
 
 
 def test_a_linear_learning_rate_never_turns_negative():
-    model = small(learning_rate=lambda progress_remaining: 1e-3 * progress_remaining, train_freq=64).learn(
-        100
-    )
+    model = small(learning_rate=lambda progress_remaining: 1e-3 * progress_remaining, train_freq=64).learn(100)
     assert model.policy.optimizer.param_groups[0]["lr"] == 0
 
 
@@ -302,7 +284,5 @@ def test_a_linear_learning_rate_never_turns_negative():
 @pytest.mark.parametrize("space", [VECTOR, IMAGE, DICT])
 def test_cuda_learns_what_the_cpu_learns(space):
     options = {"prioritized_replay": True, "learning_starts": 30, "exploration_final_eps": 1}
-    cpu, cuda = (
-        small(DuelingDoubleDQN, NoiseEnv(space), device=d, **options).learn(40) for d in ("cpu", "cuda")
-    )
+    cpu, cuda = (small(DuelingDoubleDQN, NoiseEnv(space), device=d, **options).learn(40) for d in ("cpu", "cuda"))
     np.testing.assert_allclose(cuda.update_statistics, cpu.update_statistics, atol=0.02)

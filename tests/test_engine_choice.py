@@ -38,18 +38,14 @@ OBSTACLES = {
     "replaced forward": lambda m: setattr(m.q_net.q_net[1], "forward", th.sin),
     "another module": lambda m: m.q_net.q_net.__setitem__(1, nn.Softplus()),
     "optimizer option": lambda m: m.policy.optimizer.param_groups[0].update(maximize=True),
-    "optimizer hook": lambda m: m.policy.optimizer.register_step_pre_hook(
-        lambda optimizer, *_: optimizer.zero_grad()
-    ),
+    "optimizer hook": lambda m: m.policy.optimizer.register_step_pre_hook(lambda optimizer, *_: optimizer.zero_grad()),
     "another optimizer": lambda m: setattr(m.policy, "optimizer", th.optim.SGD(m.q_net.parameters(), 0.1)),
 }
 EDITS = {
     "in place": lambda m: first_layer(m).weight.data.mul_(0.5),
     "new memory": lambda m: m.policy.load_from_vector(0.5 * weights(m)),
     "set_parameters": lambda m: m.set_parameters(copy.deepcopy(m.get_parameters())),
-    "fresh optimizer": lambda m: setattr(
-        m.policy, "optimizer", th.optim.Adam(m.q_net.parameters(), eps=1e-3)
-    ),
+    "fresh optimizer": lambda m: setattr(m.policy, "optimizer", th.optim.Adam(m.q_net.parameters(), eps=1e-3)),
     "cleared state": lambda m: m.policy.optimizer.state.clear(),
     "new moment": lambda m: m.policy.optimizer.state[first_layer(m).bias].update(exp_avg=th.ones(64) / 100),
     "new activation": lambda m: m.q_net.q_net.__setitem__(1, nn.Tanh()),
@@ -81,8 +77,7 @@ def test_an_overridden_target_gets_tensors_and_its_shape_is_checked():
     class Myopic(DoubleDQN):
         def compute_target(self, batch, online_q, target_q):
             assert all(
-                th.is_tensor(x)
-                for x in (*batch[:5], online_q(batch.observations), target_q(batch.observations))
+                th.is_tensor(x) for x in (*batch[:5], online_q(batch.observations), target_q(batch.observations))
             )
             return th.full(self.target_shape, 3.0)
 
@@ -100,9 +95,7 @@ def test_the_target_network_follows_by_tau(algorithm, tau):
     model = scripted(algorithm)
     online, target = model.q_net.parameters_to_vector(), model.q_net_target.parameters_to_vector()
     model.engine.update_target(tau)
-    np.testing.assert_allclose(
-        model.q_net_target.parameters_to_vector(), tau * online + (1 - tau) * target, atol=1e-6
-    )
+    np.testing.assert_allclose(model.q_net_target.parameters_to_vector(), tau * online + (1 - tau) * target, atol=1e-6)
 
 
 def test_a_copy_of_a_model_trains_its_own_weights():

@@ -56,9 +56,7 @@ def test_whole_floats_and_numpy_numbers_are_accepted():
         "train_freq": 4.0,
         "learning_rate": np.float32(2**-10),
     }
-    assert np.array_equal(
-        weights(small(**options).learn(4e1)), weights(small(learning_rate=2**-10).learn(40))
-    )
+    assert np.array_equal(weights(small(**options).learn(4e1)), weights(small(learning_rate=2**-10).learn(40)))
 
 
 def test_a_misspelt_argument_is_named(tmp_path):
@@ -137,9 +135,7 @@ def test_a_warning_says_when_double_equals_vanilla(variant, options, warns):
         warnings.simplefilter("always")
         double = small(variant, learning_rate=0.01, **options).learn(200)
     assert any("equals vanilla" in str(warning.message) for warning in caught) == warns
-    single = small(
-        variant.__mro__[1] if variant.dueling else VanillaDQN, learning_rate=0.01, **options
-    ).learn(200)
+    single = small(variant.__mro__[1] if variant.dueling else VanillaDQN, learning_rate=0.01, **options).learn(200)
     assert np.array_equal(weights(double), weights(single)) or not warns
 
 

@@ -34,9 +34,7 @@ def test_q_is_value_plus_centred_advantage_and_does_not_depend_on_the_batch():
     raw = model.q_net.advantage_net(model.q_net.trunk(th.as_tensor(states))).detach().numpy()
     np.testing.assert_allclose(advantages, [row - sum(row) / 3 for row in raw], atol=1e-6)
     np.testing.assert_allclose(model.predict_q(states), value[:, None] + advantages, atol=1e-6)
-    np.testing.assert_allclose(
-        model.predict_q(states), [model.predict_q(state) for state in states], atol=1e-6
-    )
+    np.testing.assert_allclose(model.predict_q(states), [model.predict_q(state) for state in states], atol=1e-6)
     one_value, one_advantage = model.policy.predict_value_and_advantages(states[3])
     np.testing.assert_allclose(one_value + one_advantage, model.predict_q(states[3]), atol=1e-6)
     assert linear_shapes(model.q_net) == [(16, 5), (8, 16), (1, 8), (8, 16), (3, 8)]
@@ -84,9 +82,7 @@ def test_a_policy_and_its_network_save_and_load_alone(algorithm, space, tmp_path
     for part in (model.policy, model.q_net):
         part.save(tmp_path / "part")
         loaded = type(part).load(tmp_path / "part")
-        assert str(loaded) == str(part) and np.array_equal(
-            loaded.parameters_to_vector(), part.parameters_to_vector()
-        )
+        assert str(loaded) == str(part) and np.array_equal(loaded.parameters_to_vector(), part.parameters_to_vector())
         for observation in (space.sample() for _ in range(5)):
             assert loaded.predict(observation)[0] == model.predict_q(observation).argmax() + 5
 

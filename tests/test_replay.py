@@ -67,9 +67,7 @@ def play(events, stacking, pad_with_zeros, capacity, n_steps, as_dict):
     stackers = [Stacker(stacking, pad_with_zeros, generator) for _ in range(n_envs)]
     box = spaces.Box(0, 255, stackers[0].observation().shape, np.uint8)
     space = spaces.Dict({"image": box, "first": spaces.Discrete(256)}) if as_dict else box
-    buffer = CompactReplayBuffer(
-        capacity * n_envs, space, ACTIONS, "cpu", n_envs, n_steps=n_steps, gamma=GAMMA
-    )
+    buffer = CompactReplayBuffer(capacity * n_envs, space, ACTIONS, "cpu", n_envs, n_steps=n_steps, gamma=GAMMA)
     logs = [[] for _ in stackers]
 
     def pack(name):
@@ -131,9 +129,7 @@ def test_every_sample_is_a_transition_that_happened(events, stacking, capacity, 
     buffer = pickle.loads(pickle.dumps(buffer)) if pickled else buffer
     n_envs = len(logs)
     stored = min(capacity, len(events)) * n_envs
-    batch, _ = buffer.draw(
-        np.full(stored, 0.5) if prioritized else (np.arange(stored) + 0.5) / stored, None, 1
-    )
+    batch, _ = buffer.draw(np.full(stored, 0.5) if prioritized else (np.arange(stored) + 0.5) / stored, None, 1)
     assert sorted(batch.actions) == list(range(len(events) * n_envs))[-stored:]
 
     public = buffer.sample(20)
@@ -147,9 +143,7 @@ def test_every_sample_is_a_transition_that_happened(events, stacking, capacity, 
     )
     for observations, actions, rewards, next_observations, discounts in (batch[:5], public):
         if as_dict:
-            assert np.array_equal(
-                observations["first"][:, 0], observations["image"].reshape(len(actions), -1)[:, 0]
-            )
+            assert np.array_equal(observations["first"][:, 0], observations["image"].reshape(len(actions), -1)[:, 0])
             observations, next_observations = observations["image"], next_observations["image"]
         for index, action in enumerate(actions.tolist()):
             step, env = divmod(action, n_envs)
@@ -197,9 +191,7 @@ def stacked_by_gymnasium():
 def test_atari_takes_one_frame_a_transition_and_equals_stock_storage(make_env):
     """Breakout at random has the shortest lives, so the most extra frames."""
     models = [
-        DoubleDQN(
-            "CnnPolicy", make_env(), buffer_size=600, learning_starts=10**6, seed=0, replay_buffer_class=kind
-        )
+        DoubleDQN("CnnPolicy", make_env(), buffer_size=600, learning_starts=10**6, seed=0, replay_buffer_class=kind)
         for kind in (None, ReplayBuffer)
     ]
     ours, stock = (model.learn(700).replay_buffer for model in models)
@@ -268,9 +260,7 @@ def test_frequencies_and_weights_follow_the_priorities(errors, alpha, beta, n_em
         counts.update(positions.tolist())
     expected = (len(errors) * chances[positions]) ** -beta
     np.testing.assert_allclose(importance, expected / expected.max(), rtol=1e-4)
-    assert (
-        stats.chisquare([counts[position] for position in range(len(errors))], 10_500 * chances).pvalue > 1e-3
-    )
+    assert stats.chisquare([counts[position] for position in range(len(errors))], 10_500 * chances).pvalue > 1e-3
 
 
 def test_new_transitions_get_the_highest_priority_and_empty_slots_none():
@@ -294,9 +284,7 @@ def test_importance_weights_apply_under_every_loss(algorithm, loss):
     assert batch.weights.min() < 0.9
     with th.no_grad():
         best = before.q_net(batch.next_observations).argmax(1)
-        targets = (
-            batch.rewards + batch.discounts * before.q_net_target(batch.next_observations)[range(16), best]
-        )
+        targets = batch.rewards + batch.discounts * before.q_net_target(batch.next_observations)[range(16), best]
     q = before.q_net(batch.observations)[range(16), batch.actions]
     losses = getattr(th.nn.functional, f"{loss}_loss")(q, targets, reduction="none")
     before.zero_grad()
@@ -306,9 +294,7 @@ def test_importance_weights_apply_under_every_loss(algorithm, loss):
     for ours, expected in zip(model.q_net.parameters(), before.q_net.parameters(), strict=True):
         th.testing.assert_close(ours.grad, expected.grad, atol=1e-6, rtol=1e-4)
     errors = (q - targets).abs().detach().numpy()
-    np.testing.assert_allclose(
-        model.replay_buffer.priorities.values[positions], (errors + EPSILON) ** 0.6, rtol=1e-3
-    )
+    np.testing.assert_allclose(model.replay_buffer.priorities.values[positions], (errors + EPSILON) ** 0.6, rtol=1e-3)
 
 
 def test_the_parts_compose_and_the_engines_still_agree():
@@ -340,7 +326,5 @@ def test_a_stock_buffer_is_converted_on_loading(tmp_path, one_array):
     ours, oldest_first = model.replay_buffer, np.arange(14 + one_array, 44) % 30
     assert (ours.n_steps, ours.size()) == (3, len(oldest_first))
     for name in ("observations", "actions", "rewards", "dones", "timeouts"):
-        assert np.array_equal(
-            getattr(ours, name)[: ours.size()], getattr(stock.replay_buffer, name)[oldest_first]
-        )
+        assert np.array_equal(getattr(ours, name)[: ours.size()], getattr(stock.replay_buffer, name)[oldest_first])
     assert model.learn(20)._n_updates > 0

@@ -19,9 +19,7 @@ def path(tmp_path):
     return tmp_path / "model"
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"prioritized_replay": True, "n_steps": 3}, {"exploration_decay": 0.9}]
-)
+@pytest.mark.parametrize("options", [{}, {"prioritized_replay": True, "n_steps": 3}, {"exploration_decay": 0.9}])
 def test_a_saved_run_goes_on_exactly_as_an_unbroken_one(options, path):
     def begin():
         schedules = {"learning_rate": lambda remaining: 1e-2 * remaining, "exploration_fraction": 0.8}
@@ -84,9 +82,7 @@ sys.modules["sb3_double_dueling"] = None
 from stable_baselines3 import DQN
 print(DQN.load({str(path)!r}).policy.parameters_to_vector().sum())
 """
-    result = subprocess.run(
-        [sys.executable, "-W", "error::UserWarning", "-c", script], capture_output=True, text=True
-    )
+    result = subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], capture_output=True, text=True)
     assert np.float32(result.stdout) == weights(model).sum(), result.stderr
     stock = DQN.load(path, NoiseEnv()).learn(40)
     stock.save(path)
@@ -113,9 +109,7 @@ def test_loading_as_another_variant_is_never_silent(path):
 
 def test_a_new_seed_on_loading_gives_a_new_run(path):
     small(env=CountingEnv()).learn(20).save(path)
-    first, again, other = (
-        weights(DoubleDQN.load(path, CountingEnv(), seed=seed).learn(40)) for seed in (1, 1, 2)
-    )
+    first, again, other = (weights(DoubleDQN.load(path, CountingEnv(), seed=seed).learn(40)) for seed in (1, 1, 2))
     assert np.array_equal(first, again) and not np.array_equal(first, other)
 
 

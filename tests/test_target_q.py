@@ -26,9 +26,7 @@ def test_a_window_of_one_keeps_every_update_and_wider_ones_average_them():
     env = VecNormalize(make_vec_env(lambda: CountingEnv(9), 2))
     small(Watched, env, gradient_steps=3).learn(80, [each, sevens])
     np.testing.assert_allclose(each.mean_target_q, [targets.mean() for targets in seen], rtol=1e-5)
-    assert (
-        each.timesteps.tolist() == each.cumulative_reward.tolist() == np.repeat(range(16, 81, 8), 3).tolist()
-    )
+    assert each.timesteps.tolist() == each.cumulative_reward.tolist() == np.repeat(range(16, 81, 8), 3).tolist()
     assert sevens.history()["updates"].tolist() == [7, 14, 21, 27]
     for name in ("mean_target_q", "mean_q", "td_error", "loss"):
         expected = [part.mean() for part in np.split(getattr(each, name), [7, 14, 21])]
@@ -47,9 +45,7 @@ def test_it_writes_as_training_goes_logs_and_changes_nothing(tmp_path, monkeypat
     path, lengths, model = tmp_path / "new folder" / "q.csv", [], small()
     model.set_logger(configure(str(tmp_path), ["csv"]))
     callback = TargetQCallback(2, path)
-    model.learn(
-        100, [callback, Each(lambda _: lengths.append(len(path.read_text().split())))], log_interval=1
-    )
+    model.learn(100, [callback, Each(lambda _: lengths.append(len(path.read_text().split())))], log_interval=1)
     assert 1 == lengths[0] < lengths[50] < lengths[-1]
     logged = pd.read_csv(tmp_path / "progress.csv")["target_q/mean_target_q"].dropna()
     assert len(logged) > 3 and np.isclose(logged.to_numpy()[:, None], callback.mean_target_q).any(1).all()
@@ -62,9 +58,7 @@ def test_a_continued_run_drops_what_came_after_its_checkpoint(tmp_path):
     model.learn(40, TargetQCallback(1, path), reset_num_timesteps=False)
     path.write_bytes(path.read_bytes() + b"8")
     callback = TargetQCallback(1, path)
-    DoubleDQN.load(tmp_path / "model", model.env, learning_starts=0).learn(
-        20, callback, reset_num_timesteps=False
-    )
+    DoubleDQN.load(tmp_path / "model", model.env, learning_starts=0).learn(20, callback, reset_num_timesteps=False)
     assert callback.timesteps.tolist() == list(range(12, 61, 4))
 
 

@@ -41,9 +41,7 @@ class TargetQCallback(BaseCallback):
     loss = _column("loss")
     cumulative_reward = _column("cumulative_reward")
 
-    def __init__(
-        self, window: int = 100, csv_path: str | os.PathLike[str] | None = None, verbose: int = 0
-    ) -> None:
+    def __init__(self, window: int = 100, csv_path: str | os.PathLike[str] | None = None, verbose: int = 0) -> None:
         super().__init__(verbose)
         self.window = as_count("window", window, 1)
         self.csv_path = csv_path
@@ -56,11 +54,7 @@ class TargetQCallback(BaseCallback):
     def history(self) -> dict[str, np.ndarray]:
         """An array for each column of the CSV file."""
         self.flush()
-        lines = (
-            []
-            if self.csv_path is None or not self._written_at
-            else Path(self.csv_path).read_text().split()[1:]
-        )
+        lines = [] if self.csv_path is None or not self._written_at else Path(self.csv_path).read_text().split()[1:]
         table = np.loadtxt(lines, delimiter=",", ndmin=2) if lines else np.empty((0, len(COLUMNS)))
         columns = dict(zip(COLUMNS, table.T, strict=True))
         return columns | {name: columns[name].astype(np.int64) for name in COLUMNS[:2]}
@@ -159,9 +153,7 @@ def _drop_rows_after(path: Path, step: int) -> None:
     """Cut off what a killed run wrote after its last checkpoint, a half-written row included."""
     with path.open("r+b") as file:
         if file.readline() != _HEADER:
-            raise ValueError(
-                f"{path} was not written by TargetQCallback, so a continued run cannot append to it."
-            )
+            raise ValueError(f"{path} was not written by TargetQCallback, so a continued run cannot append to it.")
         length = len(_HEADER)
         for line in file:
             if not line.endswith(b"\n") or int(line.partition(b",")[0]) > step:

@@ -38,9 +38,7 @@ class TorchEngine(Engine):
     def from_numpy(self, arrays: Any) -> Any:
         # Images stay bytes until the network scales them on the device.
         device = self._device
-        return arrays.convert(
-            lambda array: th.from_numpy(array).to(device, non_blocking=device.type == "cuda")
-        )
+        return arrays.convert(lambda array: th.from_numpy(array).to(device, non_blocking=device.type == "cuda"))
 
     def from_torch(self, tensors: Any) -> Any:
         return tensors.convert(lambda tensor: tensor.to(self._device))

@@ -51,9 +51,7 @@ class CompactReplayBuffer(NStepReplayBuffer):
         gamma: float = 0.99,
     ) -> None:
         # The classes in between would allocate every observation twice.
-        BaseBuffer.__init__(
-            self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
-        )
+        BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs)
         self.format_version = FORMAT_VERSION
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
@@ -184,25 +182,19 @@ class CompactReplayBuffer(NStepReplayBuffer):
                 env.normalize_obs(observations),
                 env.normalize_obs(next_observations),
             )
-        return Batch(
-            observations, self.actions.take(positions), returns, next_observations, discounts, weights
-        ), ends
+        return Batch(observations, self.actions.take(positions), returns, next_observations, discounts, weights), ends
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """A uniform sample in SB3's form, from NumPy's global generator. Training does not use that one."""
         return BaseBuffer.sample(self, batch_size, env)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
-        positions = (batch_inds * self.n_envs + np.random.randint(self.n_envs, size=len(batch_inds))).astype(
-            np.int64
-        )
+        positions = (batch_inds * self.n_envs + np.random.randint(self.n_envs, size=len(batch_inds))).astype(np.int64)
         batch, ends = self._gather(positions, None, env)
         tensors = batch.convert(self.to_torch)
         lengths = (ends // self.n_envs - batch_inds) % self.buffer_size + 1
         terminated = self.dones.take(ends) * (1 - self.timeouts.take(ends))
-        discounts = (
-            self.to_torch((self.gamma**lengths).astype(np.float32))[:, None] if self.n_steps > 1 else None
-        )
+        discounts = self.to_torch((self.gamma**lengths).astype(np.float32))[:, None] if self.n_steps > 1 else None
         return (DictReplayBufferSamples if self._is_dict else ReplayBufferSamples)(
             tensors.observations,
             tensors.actions[:, None],

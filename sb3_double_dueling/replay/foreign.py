@@ -46,9 +46,7 @@ def bytes_per_transition(buffer: ReplayBuffer) -> float:
         return buffer.bytes_per_transition()
     members = [part for value in vars(buffer).values() for part in _values(value)]
     rows = (buffer.buffer_size, buffer.n_envs)
-    return sum(
-        part[0, :1].nbytes for part in members if isinstance(part, np.ndarray) and part.shape[:2] == rows
-    )
+    return sum(part[0, :1].nbytes for part in members if isinstance(part, np.ndarray) and part.shape[:2] == rows)
 
 
 def _values(value: Any) -> Any:

@@ -35,9 +35,7 @@ def _update(tree: np.ndarray, positions: np.ndarray, errors: np.ndarray, alpha: 
 
 
 @entry_point
-def _draw(
-    tree: np.ndarray, uniforms: np.ndarray, beta: float, positions: np.ndarray, weights: np.ndarray
-) -> None:
+def _draw(tree: np.ndarray, uniforms: np.ndarray, beta: float, positions: np.ndarray, weights: np.ndarray) -> None:
     first_leaf, count, lowest = len(tree) // 2, len(uniforms), np.inf
     for sample in range(count):
         mass, node = (sample + uniforms[sample]) / count * tree[1], 1

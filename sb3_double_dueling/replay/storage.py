@@ -28,11 +28,7 @@ class FrameArray:
         self._stacked_last = len(observation) in (2, 3) and observation[-1] < observation[0]
         self._stored_shape = (observation[-1], *observation[:-1]) if self._stacked_last else observation
         depth = self._stored_shape[0]
-        splits = (
-            len(observation) > 1
-            and depth <= _MAX_FRAMES
-            and self.observation_bytes >= depth * _MIN_FRAME_BYTES
-        )
+        splits = len(observation) > 1 and depth <= _MAX_FRAMES and self.observation_bytes >= depth * _MIN_FRAME_BYTES
         self.n_frames = depth if splits else 1
 
     def __len__(self) -> int:
@@ -46,9 +42,7 @@ class FrameArray:
 
     def join(self, cells: np.ndarray) -> np.ndarray:
         """The observations in these cells. A cell that was never written reads as zeros."""
-        data = bytearray().join(
-            [frame for cell in cells.flat for frame in cell or (bytes(self.observation_bytes),)]
-        )
+        data = bytearray().join([frame for cell in cells.flat for frame in cell or (bytes(self.observation_bytes),)])
         array = np.frombuffer(data, self.dtype).reshape(*cells.shape, *self._stored_shape)
         return np.moveaxis(array, cells.ndim, -1) if self._stacked_last else array
 
@@ -58,9 +52,7 @@ class FrameArray:
         n_slots, n_envs = self.cells.shape
         if any(part is Ellipsis or part is None for part in index[:2]):
             return np.arange(self.cells.size).reshape(n_slots, n_envs), index
-        slots, envs = (
-            np.broadcast_to(axis, self.cells.shape)[index[:2]] for axis in np.ogrid[:n_slots, :n_envs]
-        )
+        slots, envs = (np.broadcast_to(axis, self.cells.shape)[index[:2]] for axis in np.ogrid[:n_slots, :n_envs])
         positions = np.asarray(slots * n_envs + envs)
         return positions, (slice(None),) * positions.ndim + index[2:]
 
@@ -146,19 +138,12 @@ class FrameStorage:
 
     def take(self, positions: np.ndarray, next_positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         current, following = self.observations, self.next_observations
-        return current.join(current.cells.take(positions)), following.join(
-            following.cells.take(next_positions)
-        )
+        return current.join(current.cells.take(positions)), following.join(following.cells.take(next_positions))
 
     def bytes_per_transition(self) -> float:
         """As measured so far; one new frame a step until there is enough to tell."""
         new_frames = self._n_new_frames / self._n_added if self._n_added >= 256 else 1
-        return (
-            new_frames * (len(self._padding) + _OBJECT_BYTES)
-            + _OBJECT_BYTES
-            + 8 * self.observations.n_frames
-            + 16
-        )
+        return new_frames * (len(self._padding) + _OBJECT_BYTES) + _OBJECT_BYTES + 8 * self.observations.n_frames + 16
 
 
 def make_storage(shape: tuple[int, ...], dtype: np.dtype) -> PlainStorage | FrameStorage:

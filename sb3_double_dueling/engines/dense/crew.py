@@ -44,9 +44,7 @@ def _lead(phases: np.ndarray, mailboxes: int, yield_core: int) -> None:
             integers(mailbox)[1], integers(mailbox)[2] = tapes[thread, 0], tapes[thread, 1]
             compare_and_swap(mailbox, _IDLE, _POSTED)
         for thread in range(len(tapes)):
-            if not (thread and mailboxes) or compare_and_swap(
-                mailboxes + thread * _MAILBOX_BYTES, _POSTED, _IDLE
-            ):
+            if not (thread and mailboxes) or compare_and_swap(mailboxes + thread * _MAILBOX_BYTES, _POSTED, _IDLE):
                 replay(tapes[thread, 0], tapes[thread, 1])
         for thread in range(1, len(tapes) if mailboxes else 0):
             while load_acquire(mailboxes + thread * _MAILBOX_BYTES) != _IDLE:
@@ -137,9 +135,7 @@ class Job:
     def __init__(self, *phases: list[Tape]) -> None:
         self._tables = [[tape.table() for tape in tapes] for tapes in phases]
         self._tapes = phases  # they keep the arrays alive
-        self._phases = np.array(
-            [[(table.ctypes.data, len(table)) for table in row] for row in self._tables], np.int64
-        )
+        self._phases = np.array([[(table.ctypes.data, len(table)) for table in row] for row in self._tables], np.int64)
         self._n_helpers = len(phases[0]) - 1
 
     def run(self) -> None:

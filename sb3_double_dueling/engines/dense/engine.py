@@ -11,6 +11,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from sb3_double_dueling.engines.adam import adam_state, is_plain_adam
 from sb3_double_dueling.engines.base import Engine, n_samples
@@ -19,6 +20,7 @@ from sb3_double_dueling.engines.dense.network import SETTINGS, Unsupported, hook
 #: Larger batches are predicted in pieces, so that the activations that are kept stay small.
 _PIECE_MULTIPLICATIONS = 1_000_000_000
 _MAX_PIECE = 1024
+_address = th.Tensor.data_ptr
 _learning_flags = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -27,24 +29,27 @@ class _Watch:
 
     def __init__(self, network: nn.Module) -> None:
         modules = list(network.modules())
-        self._hooks = hook_tables(network)
+        self._hooks, self._hooks_seen = hook_tables(network), -1
+        self._children = [module._modules for module in modules if module._modules]
+        self._children_seen = [table.copy() for table in self._children]
         self._attributes = [vars(module) for module in modules]
-        self._members = [table.values() for m in modules for table in (m._modules, m._parameters) if table]
         self._settings = [(vars(m), name) for m in modules for name in SETTINGS if name in vars(m)]
-        self._parameters = list(network.parameters())
-        self._kept_alive = modules  # so that no id is reused
+        self._parameters = [module._parameters.values() for module in modules if module._parameters]
         self._seen = self._look()
 
     def _look(self) -> list[Any]:
         return [
-            *map(id, chain.from_iterable(self._members)),
-            *map(len, self._attributes),
-            *map(th.Tensor.data_ptr, self._parameters),
+            sum(map(len, self._attributes)),  # grows when a method is replaced
+            *map(_address, chain.from_iterable(self._parameters)),
             *[attributes[name] for attributes, name in self._settings],
         ]
 
     def unchanged(self) -> bool:
-        return not any(self._hooks) and self._look() == self._seen
+        if self._hooks_seen != RemovableHandle.next_id:  # torch numbers every hook that is registered anywhere
+            if any(self._hooks):
+                return False
+            self._hooks_seen = RemovableHandle.next_id
+        return self._children == self._children_seen and self._look() == self._seen
 
 
 class DenseEngine(Engine):
@@ -75,24 +80,18 @@ class DenseEngine(Engine):
         self._state_tables: list[Iterable[th.Tensor]] = []
         self._state = self._optimizer.state
         self._state_seen = self._look_at_state()
-        self._lock = (
-            threading.Lock()
-        )  # passes reuse their arrays, and `predict` may be called from any thread
+        self._lock = threading.Lock()  # passes reuse their arrays, and `predict` may be called from any thread
 
     def _learns_plainly(self) -> bool:
-        unusual = [flags for flags in map(_learning_flags, self._parameters) if flags != (True, None, None)]
-        return not unusual and is_plain_adam(self._optimizer, self._parameters)
+        flags = [*map(_learning_flags, self._parameters)]
+        return flags.count((True, None, None)) == len(flags) and is_plain_adam(self._optimizer, self._parameters)
 
     def _look_at_state(self) -> list[int]:
         tensors = chain.from_iterable(self._state_tables)
-        return [*map(id, self._state.values()), *map(th.Tensor.data_ptr, tensors)]
+        return [*map(id, self._state.values()), *map(_address, tensors)]
 
     def can_act(self, policy: DQNPolicy) -> bool:
-        return (
-            policy is self._policy
-            and policy._modules["q_net"] is self._online
-            and self._online_watch.unchanged()
-        )
+        return policy is self._policy and policy._modules["q_net"] is self._online and self._online_watch.unchanged()
 
     def can_learn(self, policy: DQNPolicy) -> bool:
         return (
@@ -125,7 +124,8 @@ class DenseEngine(Engine):
     def predict(self, observations: Any) -> np.ndarray:
         samples = n_samples(observations)
         if 0 < samples <= self._piece:
-            return self.online_q(observations)
+            with self._lock:
+                return self._online_pass(samples)(observations)
         q_values = np.empty((samples, self._online.action_space.n), np.float32)
         for first in range(0, samples, self._piece):
             piece = slice(first, first + self._piece)

@@ -18,10 +18,10 @@ def make_writer(space: spaces.Space, out: np.ndarray, pixel_scale: float) -> Wri
         return _one_hot_writer(space, np.array([space.n]), np.array([space.start]), out)
     if isinstance(space, spaces.MultiDiscrete):
         return _one_hot_writer(space, space.nvec, space.start, out)
-    scaled = out.dtype == np.float32 and is_image_space(space)
+    shape, scaled = out.shape, out.dtype == np.float32 and is_image_space(space)
 
     def write(observations: np.ndarray) -> None:
-        out[...] = observations.reshape(out.shape)
+        out[...] = observations if observations.shape == shape else observations.reshape(shape)
         if scaled:
             np.multiply(out, pixel_scale, out=out)
 
@@ -31,9 +31,7 @@ def make_writer(space: spaces.Space, out: np.ndarray, pixel_scale: float) -> Wri
 def _dict_writer(space: spaces.Dict, out: np.ndarray, pixel_scale: float) -> Writer:
     ends = np.cumsum([get_flattened_obs_dim(part) for part in space.values()])
     columns = np.split(out, ends[:-1], axis=1)
-    writers = {
-        key: make_writer(space[key], part, pixel_scale) for key, part in zip(space, columns, strict=True)
-    }
+    writers = {key: make_writer(space[key], part, pixel_scale) for key, part in zip(space, columns, strict=True)}
 
     def write(observations: dict[str, np.ndarray]) -> None:
         for key, writer in writers.items():

@@ -200,9 +200,7 @@ def find_background(images: int, background: int, samples: int, size: int) -> No
 
 
 @kernel
-def subtract_background(
-    images: int, background: int, out: int, samples: int, size: int, scale: float
-) -> None:
+def subtract_background(images: int, background: int, out: int, samples: int, size: int, scale: float) -> None:
     base, factor = octets(background), f32(scale)
     for sample in range(samples):
         pixels, row = octets(images + sample * size), floats(out + 4 * sample * size)
@@ -233,9 +231,7 @@ def add_squares(address: int, size: int, total: int) -> None:
 
 
 @kernel
-def adam(
-    parameter: int, gradient: int, average: int, square: int, size: int, step: int, settings: int
-) -> None:
+def adam(parameter: int, gradient: int, average: int, square: int, size: int, step: int, settings: int) -> None:
     """Clip the gradient and take torch's Adam step. ``step`` already counts this one.
 
     :param settings: float64: largest gradient norm, learning rate, the betas, eps, L2 penalty, decoupled weight

@@ -51,6 +51,8 @@ class Recording:
         self._scratch = allocate(product.SCRATCH_FLOATS)
         self._backward_steps: list[Tape] = []
         self.forward = Tape(self._scratch)
+        #: Weights whose gradient, ``slopes.T @ inputs``, is left to the caller, who can do all threads' at once.
+        self.outer_products: dict[th.Tensor, tuple[np.ndarray, np.ndarray]] = {}
 
         self.q = self._stack(network.trunk, Signal(inputs))
         if network.streams:
@@ -72,9 +74,7 @@ class Recording:
             if isinstance(layer, nn.Linear):
                 signal = self._linear(layer, signal)
             elif isinstance(layer, nn.Conv2d):
-                signal = (self._first_convolution if signal.layout is None else self._convolution)(
-                    layer, signal
-                )
+                signal = (self._first_convolution if signal.layout is None else self._convolution)(layer, signal)
             elif isinstance(layer, nn.Flatten):
                 signal = self._flatten(signal)
             elif isinstance(layer, nn.LayerNorm):
@@ -88,31 +88,26 @@ class Recording:
         n_out, n_in = weight.shape
         out, values = self._new_signal(n_out), Matrix.of(inputs.values)
         if n_out <= 8 or self._samples <= 4:
-            self.forward.call(
-                product.dot_products, inputs.values, weight, bias, out.values, self._samples, n_in, n_out
-            )
+            self.forward.call(product.dot_products, inputs.values, weight, bias, out.values, self._samples, n_in, n_out)
         else:
             self.forward.product(values, Matrix.of(weight).T, Matrix.of(out.values), start=bias)
         if out.gradient is None:
             return out
 
         tape, slopes, zeros = self._backward_step(), Matrix.of(out.gradient), allocate(max(n_in, n_out))
-        weight_gradient = Matrix.of(self._gradients[layer.weight])
         tape.call(kernels.sum_rows, out.gradient, self._gradients[layer.bias], self._samples, n_out)
         if n_in <= 24 or (inputs.gradient is None and self._network.one_hot):
             # Here the inputs have the fewer non-zeros, so they go on the left.
             transposed = Matrix.of(allocate(n_in, n_out))
             tape.product(values.T, slopes, transposed, start=zeros)
-            tape.copy(transposed.T, weight_gradient)
+            tape.copy(transposed.T, Matrix.of(self._gradients[layer.weight]))
         else:
-            tape.product(slopes.T, values, weight_gradient, start=zeros)
+            self.outer_products[layer.weight] = (out.gradient, inputs.values)
         if inputs.gradient is not None:
             tape.product(slopes, Matrix.of(weight), Matrix.of(inputs.gradient), start=zeros)
         return out
 
-    def _prepare_convolution(
-        self, layer: nn.Conv2d, inputs: Signal
-    ) -> tuple[Matrix, np.ndarray, Matrix, Signal]:
+    def _prepare_convolution(self, layer: nn.Conv2d, inputs: Signal) -> tuple[Matrix, np.ndarray, Matrix, Signal]:
         """The input's patches, the weights' columns in patch order, the weights so ordered, and the output."""
         assert inputs.layout is not None
         (height, width), (down, across) = layer.kernel_size, layer.stride
@@ -158,9 +153,7 @@ class Recording:
         sizes = (self._samples, images.values[0].size, len(quad_offsets))
         self.forward.call(kernels.gather_quads, images.values, cells, quad_offsets, *sizes)
         self.forward.call(kernels.find_background, cells, background, self._samples, size)
-        self.forward.call(
-            kernels.subtract_background, cells, background, differences, self._samples, size, real=scale
-        )
+        self.forward.call(kernels.subtract_background, cells, background, differences, self._samples, size, real=scale)
         self.forward.call(kernels.subtract_background, background, black, scenery, 1, size, real=scale)
 
         patches, order, weights, out = self._prepare_convolution(layer, Signal(differences, layout=layout))
@@ -175,9 +168,7 @@ class Recording:
         tape, weight_gradient = self._backward_step(), Matrix.of(allocate(len(order), layer.out_channels))
         tape.call(kernels.sum_rows, out.gradient, shared, self._samples, width)
         tape.call(kernels.sum_rows, shared, self._gradients[layer.bias], n_pixels, layer.out_channels)
-        tape.product(
-            scenery_patches.T, _by_pixel(shared, layer), weight_gradient, allocate(layer.out_channels)
-        )
+        tape.product(scenery_patches.T, _by_pixel(shared, layer), weight_gradient, allocate(layer.out_channels))
         tape.product(patches.T, _by_pixel(out.gradient, layer), weight_gradient)
         tape.copy(weight_gradient.T, _filters(self._gradients[layer.weight], order))
         return out
@@ -230,9 +221,7 @@ class Recording:
         if trunk.gradient is not None:
             branch = replace(trunk, gradient=allocate(*trunk.gradient.shape))
             scale = self._network.trunk_gradient_scale
-            self._backward_step().call(
-                kernels.add, trunk.gradient, branch.gradient, trunk.values.size, real=scale
-            )
+            self._backward_step().call(kernels.add, trunk.gradient, branch.gradient, trunk.values.size, real=scale)
         value_stream, advantage_stream = self._network.streams
         value, q = self._stack(value_stream, branch), self._stack(advantage_stream, trunk)
         self.forward.call(kernels.dueling, value.values, q.values, *q.values.shape)

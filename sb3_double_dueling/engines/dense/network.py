@@ -14,9 +14,7 @@ from torch import nn
 from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork
 
 _ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU)
-_LETTERS = {nn.Conv2d: "C", nn.Flatten: "F", nn.Linear: "L", nn.LayerNorm: "N"} | dict.fromkeys(
-    _ACTIVATIONS, "a"
-)
+_LETTERS = {nn.Conv2d: "C", nn.Flatten: "F", nn.Linear: "L", nn.LayerNorm: "N"} | dict.fromkeys(_ACTIVATIONS, "a")
 _DENSE = "(LN?a?)"
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _METHODS = ("forward", "extract_features", "value_and_advantages")
@@ -70,9 +68,7 @@ def read_network(q_net: nn.Module) -> Network:
     _require(len(set(parameters)) == len(parameters), "a shared parameter")
     for parameter in parameters:
         _require(parameter.device.type == "cpu", f"the device {parameter.device}")
-        _require(
-            parameter.dtype == th.float32 and parameter.is_contiguous(), "weights that are not plain float32"
-        )
+        _require(parameter.dtype == th.float32 and parameter.is_contiguous(), "weights that are not plain float32")
 
     space, trunk = q_net.observation_space, _extractor_layers(q_net)
     if isinstance(q_net, DuelingQNetwork):
@@ -84,17 +80,13 @@ def read_network(q_net: nn.Module) -> Network:
     _require_pattern(trunk, f"((Ca?)+F)?{_DENSE}*")
     convolves = bool(trunk) and isinstance(trunk[0], nn.Conv2d)
     _require(not convolves or is_image_space(space), "convolutions on anything but images of bytes")
-    _require(
-        not convolves or (trunk[0].kernel_size, trunk[0].stride) == ((8, 8), (4, 4)), "this first convolution"
-    )
+    _require(not convolves or (trunk[0].kernel_size, trunk[0].stride) == ((8, 8), (4, 4)), "this first convolution")
     input_shape = space.shape if convolves and space.shape else (_n_features(space),)
     shape = _output_shape(trunk, input_shape)
     for stream in streams:
         _require_pattern(stream, f"{_DENSE}*L")
     outputs = [_output_shape(stream, shape) for stream in streams] or [shape]
-    _require(
-        outputs[-1] == (q_net.action_space.n,) and outputs[:-1] in ([], [(1,)]), "outputs of another size"
-    )
+    _require(outputs[-1] == (q_net.action_space.n,) and outputs[:-1] in ([], [(1,)]), "outputs of another size")
     used = {parameter for layer in sum(streams, trunk) for parameter in layer.parameters()}
     _require(used == set(parameters), "a parameter outside the layers")
 

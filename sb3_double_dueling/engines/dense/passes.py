@@ -1,6 +1,7 @@
 """A network's passes over a batch of fixed size, shared among threads when the batch is worth it."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +13,8 @@ from sb3_double_dueling.engines.dense.crew import MAX_THREADS, Job
 from sb3_double_dueling.engines.dense.inputs import make_writer
 from sb3_double_dueling.engines.dense.layers import Recording, memory_of
 from sb3_double_dueling.engines.dense.network import Network
-from sb3_double_dueling.engines.dense.tape import Tape, allocate
+from sb3_double_dueling.engines.dense.product import SCRATCH_FLOATS
+from sb3_double_dueling.engines.dense.tape import Matrix, Tape, allocate
 
 #: Below these, reading the weights once more costs more than another thread saves.
 MULTIPLICATIONS_PER_THREAD = 1_000_000
@@ -51,20 +53,16 @@ class ForwardPass:
 class LearningPass(ForwardPass):
     """A forward pass that can be followed by the backward pass and an Adam step."""
 
-    def __init__(
-        self, network: Network, samples: int, adam_state: dict[th.Tensor, dict[str, th.Tensor]]
-    ) -> None:
+    def __init__(self, network: Network, samples: int, adam_state: dict[th.Tensor, dict[str, th.Tensor]]) -> None:
         self._parameters = list(adam_state)
         self._gradients: list[dict[th.Tensor, np.ndarray]] = []
         super().__init__(network, samples)
         self._actions, self._slopes = np.zeros(samples, np.int64), np.zeros(samples, np.float32)
         self._settings = np.zeros(7 + MAX_THREADS)
-        backward, add_up, step = ([Tape() for _ in self._shards] for _ in range(3))
+        backward, add_up, step = ([Tape(allocate(SCRATCH_FLOATS)) for _ in self._shards] for _ in range(3))
         for tape, recording, shard in zip(backward, self._recordings, self._shards, strict=True):
             q = recording.q
-            tape.call(
-                kernels.spread_slopes, q.gradient, self._actions[shard], self._slopes[shard], *q.values.shape
-            )
+            tape.call(kernels.spread_slopes, q.gradient, self._actions[shard], self._slopes[shard], *q.values.shape)
             tape.extend(recording.backward)
         backward[0].call(kernels.clear, self._settings[7:], 2 * MAX_THREADS)
         for parameter, state in adam_state.items():
@@ -78,21 +76,26 @@ class LearningPass(ForwardPass):
     def _record_optimizer(
         self, parameter: th.Tensor, state: dict[str, th.Tensor], add_up: list[Tape], step: list[Tape]
     ) -> None:
-        """Each thread adds up, measures and steps its own slice of the parameter."""
-        gradients = [gradients[parameter].ravel() for gradients in self._gradients]
-        weights, means, squares = (
-            memory_of(x).ravel() for x in (parameter, state["exp_avg"], state["exp_avg_sq"])
+        """Each thread completes, measures and steps its own rows of the parameter."""
+        total, *others = (gradients[parameter] for gradients in self._gradients)
+        weights, means, squares, count = map(
+            memory_of, (parameter, state["exp_avg"], state["exp_avg_sq"], state["step"])
         )
-        total, count = gradients[0], memory_of(state["step"])
-        parameter.grad = th.from_numpy(total).view_as(parameter)
+        factors = [r.outer_products[parameter] for r in self._recordings if parameter in r.outer_products]
+        parameter.grad = th.from_numpy(total)
         add_up[0].call(kernels.count_step, count)
-        for thread, part in enumerate(_split(total.size, len(self._shards))):
-            size = part.stop - part.start
-            for other in gradients[1:]:
-                add_up[thread].call(kernels.add, total[part], other[part], size, real=1.0)
-            add_up[thread].call(kernels.add_squares, total[part], size, self._settings[7 + thread :])
-            arrays = (weights[part], total[part], means[part], squares[part])
-            step[thread].call(kernels.adam, *arrays, size, count, self._settings)
+        for thread, rows in enumerate(_split(len(total), len(self._shards))):
+            tape, own = add_up[thread], total[rows]
+            if factors:
+                slopes, inputs = (Matrix.stacked(list(arrays)) for arrays in zip(*factors, strict=True))
+                own_slopes = replace(slopes, columns=slopes.columns[rows])
+                tape.product(own_slopes.T, inputs, Matrix.of(own), start=allocate(own.shape[1]))
+            else:
+                for other in others:
+                    tape.call(kernels.add, own, other[rows], own.size, real=1.0)
+            tape.call(kernels.add_squares, own, own.size, self._settings[7 + thread :])
+            arrays = (weights[rows], own, means[rows], squares[rows])
+            step[thread].call(kernels.adam, *arrays, own.size, count, self._settings)
 
     def step(self, actions: np.ndarray, slopes: np.ndarray, max_grad_norm: float | None, group: dict) -> None:
         """Backpropagate ``slopes`` from the taken actions, clip, and step with the Adam settings in ``group``."""

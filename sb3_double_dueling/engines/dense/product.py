@@ -3,23 +3,30 @@
 ReLU zeroes half or more of the activations and of their gradients, and one-hot inputs and game frames are
 emptier still. BLAS multiplies those zeros; this visits the set bits of a mask instead.
 
-A matrix is described by four integers: the address of its data, the addresses of its row and column offsets
-(element i, j lies at ``data + rows[i] + columns[j]``, in bytes), and whether it is stored transposed.
+A matrix is described by five integers: the address of its data, the addresses of its row and column offsets
+(element i, j lies at ``data + rows[i] + columns[j]``, in bytes), whether it is stored transposed, and its end.
 The patches of a convolution are such a matrix, so they are never copied out.
 """
+
+import numpy as np
 
 from sb3_double_dueling.engines.dense.simd import (
     LANES,
     floats,
     integers,
     load,
+    load_half,
     load_masked,
     lowest_bit,
     multiply_add,
+    multiply_add_half,
     nonzero_lanes,
     prefetch,
     store,
+    store_half,
     transpose_8x8,
+    zeros,
+    zeros_half,
 )
 from sb3_double_dueling.jit import kernel
 
@@ -27,7 +34,7 @@ from sb3_double_dueling.jit import kernel
 MAX_ROWS = 256
 _ROW_BYTES = 4 * LANES
 _TILE_BYTES = LANES * _ROW_BYTES
-SCRATCH_FLOATS = (2 * LANES + 1) * LANES + 4 * MAX_ROWS
+SCRATCH_FLOATS = (2 * LANES + 2) * LANES + 4 * MAX_ROWS
 
 
 @kernel
@@ -47,16 +54,41 @@ def _fetch(tile: int, matrix: int, top: int, bottom: int, left: int, right: int)
         return
     if width < LANES:
         for row in range(height):
-            store(tile + row * _ROW_BYTES, load_masked(tile, 0))
+            store(tile + row * _ROW_BYTES, zeros())
     source, whole_rows, whole_columns = data + rows[top], height & ~7, width & ~7
     for column in range(0, whole_columns, 8):
         for row in range(0, whole_rows, 8):
-            transpose_8x8(
-                source + 4 * row, fields[2] + 8 * (left + column), tile + row * _ROW_BYTES + 4 * column
-            )
+            transpose_8x8(source + 4 * row, fields[2] + 8 * (left + column), tile + row * _ROW_BYTES + 4 * column)
     for row in range(0 if whole_columns < width else whole_rows, height):
         for column in range(whole_columns if row < whole_rows else 0, width):
             floats(tile)[row * LANES + column] = floats(source + columns[left + column])[row]
+
+
+@kernel
+def _add_rows(initial: int, result: int, mask: int, factors: int, tile: int) -> None:
+    """``result = initial + factors @ tile``, over the factors whose bit is set."""
+    total = load(initial)
+    while mask:
+        lane = lowest_bit(mask)
+        mask &= mask - 1
+        total = multiply_add(floats(factors)[lane], load(tile + lane * _ROW_BYTES), total)
+    store(result, total)
+
+
+@kernel
+def _add_half_rows(initial: int, result: int, mask: int, factors: int, tile: int) -> None:
+    """The same on the tile's left half. Two sums take turns, or each addition would wait for the last."""
+    total, other = load_half(initial), zeros_half()
+    while mask:
+        lane = lowest_bit(mask)
+        mask &= mask - 1
+        total = multiply_add_half(floats(factors)[lane], load_half(tile + lane * _ROW_BYTES), total)
+        if not mask:
+            break
+        lane = lowest_bit(mask)
+        mask &= mask - 1
+        other = multiply_add_half(floats(factors)[lane], load_half(tile + lane * _ROW_BYTES), other)
+    store_half(result, multiply_add_half(np.float32(1), other, total))
 
 
 @kernel
@@ -81,11 +113,12 @@ def product(
 ) -> None:
     """``out = start + left @ right``, where ``start`` is one row; ``out += left @ right`` if it is null.
 
-    Each list of cuts holds its number of blocks, then their bounds. Rows of ``out`` are written a whole vector
-    at a time, so ``out`` must be followed by one vector of spare memory.
+    Each list of cuts holds its number of blocks, then their bounds. Rows of ``out`` are read a whole vector at
+    a time, so one vector of readable memory must follow it. Nothing past its end is written.
     """
     right_tile, left_tile, start_row = scratch, scratch + _TILE_BYTES, scratch + 2 * _TILE_BYTES
-    masks, sources = integers(start_row + _ROW_BYTES), integers(start_row + _ROW_BYTES + 8 * MAX_ROWS)
+    last_row = start_row + _ROW_BYTES
+    masks, sources = integers(last_row + _ROW_BYTES), integers(last_row + _ROW_BYTES + 8 * MAX_ROWS)
     left_fields, out_fields = integers(left), integers(out)
     left_rows, left_columns = integers(left_fields[1]), integers(left_fields[2])
     out_rows, out_columns = integers(out_fields[1]), integers(out_fields[2])
@@ -118,9 +151,7 @@ def product(
                 next_inner = inner_block if column_block > 1 else min(inner_block + 1, inner_bounds[0])
                 next_column = column_block - 1 if column_block > 1 else column_bounds[0]
                 base, runs = _next_block(right, inner_bounds[next_inner], column_bounds[next_column])
-                bounds = integers(
-                    column_cuts + 8 * next_column if integers(right)[3] else inner_cuts + 8 * next_inner
-                )
+                bounds = integers(column_cuts + 8 * next_column if integers(right)[3] else inner_cuts + 8 * next_inner)
                 unfetched, share = bounds[1] - bounds[0], (LANES - 1) // (bottom - top) + 1
                 for row in range(bottom - top):
                     for _ in range(min(share, unfetched)):
@@ -128,14 +159,18 @@ def product(
                         for line in range(0, _ROW_BYTES, 64):
                             prefetch(base + integers(runs)[unfetched] + line)
                     mask = masks[row]
-                    if mask or starting:
-                        destination, factors = out_column + out_rows[top + row], floats(sources[row])
-                        total = load(start_row if starting else destination)
-                        while mask:
-                            lane = lowest_bit(mask)
-                            mask &= mask - 1
-                            total = multiply_add(factors[lane], load(right_tile + lane * _ROW_BYTES), total)
-                        store(destination, total)
+                    if not (mask or starting):
+                        continue
+                    destination = out_column + out_rows[top + row]
+                    initial = start_row if starting else destination
+                    at_the_end = destination + _ROW_BYTES > out_fields[4]
+                    result = last_row if at_the_end else destination
+                    if end - begin > LANES // 2:
+                        _add_rows(initial, result, mask, sources[row], right_tile)
+                    else:
+                        _add_half_rows(initial, result, mask, sources[row], right_tile)
+                    for lane in range(end - begin if at_the_end else 0):
+                        floats(destination)[lane] = floats(last_row)[lane]
 
 
 @kernel

@@ -1,6 +1,7 @@
 """Pointers, atomics and 64-float vectors for Numba, which lacks them. LLVM maps them to the CPU at hand."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -17,14 +18,15 @@ _FLAGS = ir.VectorType(ir.IntType(1), LANES)
 
 
 class _Vector(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name="Vector")
+    def __init__(self, lanes: int) -> None:
+        self.llvm_type = ir.VectorType(ir.FloatType(), lanes)
+        super().__init__(name=f"Vector{lanes}")
 
 
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+    def __init__(self, manager: Any, numba_type: _Vector) -> None:
+        super().__init__(manager, numba_type, numba_type.llvm_type)
 
 
 def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -56,9 +58,7 @@ quads = _pointer_to(types.uint32, _INT)
 
 @_instruction(types.int64(types.int64))
 def load_acquire(builder: Any, address: Any) -> Any:
-    return builder.load_atomic(
-        builder.inttoptr(address, address.type.as_pointer()), "acquire", 8, typ=address.type
-    )
+    return builder.load_atomic(builder.inttoptr(address, address.type.as_pointer()), "acquire", 8, typ=address.type)
 
 
 @_instruction(types.boolean(types.int64, types.int64, types.int64))
@@ -73,12 +73,32 @@ def call_function(builder: Any, address: Any) -> None:
     builder.call(builder.inttoptr(address, ir.FunctionType(_INT, []).as_pointer()), [])
 
 
-_vector = _Vector()
+def _load(builder: Any, address: Any, vector: _Vector) -> Any:
+    return builder.load(builder.inttoptr(address, vector.llvm_type.as_pointer()), align=4)
 
 
-@_instruction(_vector(types.int64))
-def load(builder: Any, address: Any) -> Any:
-    return builder.load(builder.inttoptr(address, _VECTOR.as_pointer()), align=4)
+def _store(builder: Any, address: Any, vector: Any) -> None:
+    builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=4)
+
+
+def _multiply_add(builder: Any, factor: Any, vector: Any, total: Any) -> Any:
+    first = builder.insert_element(vector.type(None), factor, _INT(0))
+    factors = builder.shuffle_vector(first, first, ir.VectorType(_INT, vector.type.count)(None))
+    return builder.fadd(builder.fmul(factors, vector, flags=["contract"]), total, flags=["contract"])
+
+
+def _vector_instructions(vector: _Vector) -> tuple[Any, ...]:
+    return (
+        _instruction(vector())(lambda builder: vector.llvm_type(None)),
+        _instruction(vector(types.int64))(partial(_load, vector=vector)),
+        _instruction(types.void(types.int64, vector))(_store),
+        _instruction(vector(types.float32, vector, vector))(_multiply_add),
+    )
+
+
+_vector = _Vector(LANES)
+zeros, load, store, multiply_add = _vector_instructions(_vector)
+zeros_half, load_half, store_half, multiply_add_half = _vector_instructions(_Vector(LANES // 2))
 
 
 @_instruction(_vector(types.int64, types.int64))
@@ -88,18 +108,6 @@ def load_masked(builder: Any, address: Any, mask: Any) -> Any:
     signature = ir.FunctionType(_VECTOR, [pointer.type, _INT, _FLAGS, _VECTOR])
     function = get_or_insert_function(builder.module, signature, f"llvm.masked.load.v{LANES}f32.p0")
     return builder.call(function, [pointer, _INT(4), builder.bitcast(mask, _FLAGS), _VECTOR(None)])
-
-
-@_instruction(types.void(types.int64, _vector))
-def store(builder: Any, address: Any, vector: Any) -> None:
-    builder.store(vector, builder.inttoptr(address, _VECTOR.as_pointer()), align=4)
-
-
-@_instruction(_vector(types.float32, _vector, _vector))
-def multiply_add(builder: Any, factor: Any, vector: Any, total: Any) -> Any:
-    first = builder.insert_element(_VECTOR(None), factor, _INT(0))
-    factors = builder.shuffle_vector(first, first, ir.VectorType(_INT, LANES)(None))
-    return builder.fadd(builder.fmul(factors, vector, flags=["contract"]), total, flags=["contract"])
 
 
 @_instruction(types.int64(_vector))
@@ -135,9 +143,7 @@ def transpose_8x8(builder: Any, source: Any, offsets: Any, tile: Any) -> None:
     runs = [builder.add(source, builder.load(at(offsets, word(8 * run), word))) for run in range(8)]
     for half in (0, 4):
         # Joining halves as they are loaded leaves two 4 x 4 transposes, which need no shuffle across halves.
-        fours = [
-            builder.load(at(run, word(4 * half), ir.VectorType(ir.FloatType(), 4)), align=4) for run in runs
-        ]
+        fours = [builder.load(at(run, word(4 * half), ir.VectorType(ir.FloatType(), 4)), align=4) for run in runs]
         rows = [shuffle(fours[run], fours[run + 4], list(range(8))) for run in range(4)]
         for pair in (0, 2):
             lanes = [lane + pair for lane in (0, 8, 1, 9, 4, 12, 5, 13)]

@@ -117,6 +117,13 @@ class Matrix:
         n_rows, n_columns = array.shape
         return cls(array, np.arange(n_rows) * n_columns, np.arange(n_columns))
 
+    @classmethod
+    def stacked(cls, arrays: list[np.ndarray]) -> "Matrix":
+        """To read only: the rows of several arrays, which the caller keeps alive."""
+        first = arrays[0]
+        rows = [cls.of(array).rows + (array.ctypes.data - first.ctypes.data) // 4 for array in arrays]
+        return cls(first, np.concatenate(rows), np.arange(first.shape[1]))
+
     @property
     def T(self) -> "Matrix":
         return Matrix(self.data, self.columns, self.rows, not self.transposed)
@@ -145,9 +152,7 @@ class Tape:
         """Record a call. ``real`` is the last argument of a kernel that takes a float."""
         encoded = [self._encode(argument) for argument in arguments]
         padding = [0] * (_MAX_ARGUMENTS - len(encoded))
-        self._calls.append(
-            [*encoded, *padding, _KERNELS.index(function), int(np.float64(real).view(np.int64))]
-        )
+        self._calls.append([*encoded, *padding, _KERNELS.index(function), int(np.float64(real).view(np.int64))])
 
     def product(self, left: Matrix, right: Matrix, out: Matrix, start: np.ndarray | None = None) -> None:
         """Record ``out = start + left @ right`` for a plain ``out``, or ``out += left @ right``."""
@@ -179,7 +184,9 @@ class Tape:
         if isinstance(argument, Matrix):
             offsets = (4 * axis.astype(np.int64) for axis in (argument.rows, argument.columns))
             addresses = map(self._encode, (argument.data, *offsets))
-            argument = np.array([*addresses, argument.transposed], np.int64)
+            argument = np.array(
+                [*addresses, argument.transposed, argument.data.ctypes.data + argument.data.nbytes], np.int64
+            )
         if isinstance(argument, np.ndarray):
             assert argument.flags.c_contiguous
             self._arrays.append(argument)
