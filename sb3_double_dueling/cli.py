@@ -179,9 +179,7 @@ def _seed_count(text: str) -> float:
 def _key_and_rest(text: str, example: str) -> tuple[str, str]:
     match = re.fullmatch(r"\s*(\w+)\s*[:=]\s*(\S.*)", text, re.DOTALL)
     if match is None:
-        raise argparse.ArgumentTypeError(
-            f"'{text}' is not a key and its value; write, with no spaces, {example}"
-        )
+        raise argparse.ArgumentTypeError(f"'{text}' is not a key and its value; write, with no spaces, {example}")
     return match[1], match[2].strip()
 
 

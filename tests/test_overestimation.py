@@ -149,9 +149,7 @@ def test_batching_does_not_favour_short_episodes(sizes):
     batches = [play_episodes(q_function, envs, 10, seed=seed) for seed in range(30)]
     assert {len(batch) for batch in batches} == {10}
     # The first ten episodes to finish in eight envs would average about 4.
-    assert np.mean([len(episode.rewards) for batch in batches for episode in batch]) == pytest.approx(
-        11, abs=1.5
-    )
+    assert np.mean([len(episode.rewards) for batch in batches for episode in batch]) == pytest.approx(11, abs=1.5)
     if max(sizes) == 1:
         played = sum(len(episode.rewards) for batch in batches for episode in batch)
         assert sum(env.envs[0].total_steps for env in envs) == played
@@ -206,9 +204,7 @@ def test_a_converged_dqn_shows_no_bias():
 
 def test_csv_and_logger_and_a_continued_run(tmp_path):
     def callback():
-        return OverestimationCallback(
-            Corridor([2]), eval_freq=40, n_eval_episodes=1, csv_path=tmp_path / "o.csv"
-        )
+        return OverestimationCallback(Corridor([2]), eval_freq=40, n_eval_episodes=1, csv_path=tmp_path / "o.csv")
 
     model = dqn_that_predicts(3, 0.5)
     model.set_logger(configure(str(tmp_path), ["csv"]))

@@ -4,6 +4,7 @@ import json
 import runpy
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -112,9 +113,7 @@ def test_a_run_is_the_zoos_own_and_enjoy_replays_it(study, tmp_path, monkeypatch
     assert "Mean reward: 50.00" in capsys.readouterr().out
 
     options = "--seed 7 --eval-freq -1 --hyperparams target_update_interval:10"
-    run_zoo(
-        monkeypatch, "rl_zoo3.train", "-f", tmp_path, "--conf-file", study / "settings.yml", *options.split()
-    )
+    run_zoo(monkeypatch, "rl_zoo3.train", "-f", tmp_path, "--conf-file", study / "settings.yml", *options.split())
     ours, zoos = (DoubleDQN.load(root / "ddqn/Guess-v0_1/Guess-v0.zip") for root in (folder, tmp_path))
     assert np.array_equal(ours.q_net.parameters_to_vector(), zoos.q_net.parameters_to_vector())
     run = record(folder / "ddqn/Guess-v0_1")
@@ -172,9 +171,7 @@ def wait_for(condition, process):
     [signal.SIGKILL, *(pytest.param(how, marks=pytest.mark.slow) for how in (signal.SIGTERM, signal.SIGINT))],
 )
 def test_a_killed_run_continues_from_its_checkpoint(tmp_path, capsys, how):
-    options = (
-        "--algos dueling_ddqn --seeds 1 --env-kwargs delay:0.002 --hyperparams train_freq:8 gradient_steps:8"
-    )
+    options = "--algos dueling_ddqn --seeds 1 --env-kwargs delay:0.002 --hyperparams train_freq:8 gradient_steps:8"
     # Only a kill needs the regular checkpoints.
     command = arguments(tmp_path, options + " --checkpoint-seconds 0.1" * (how == signal.SIGKILL))
     run = tmp_path / "out/dueling_ddqn/Guess-v0_1"
@@ -239,6 +236,15 @@ def test_a_killed_run_continues_from_its_checkpoint(tmp_path, capsys, how):
 def test_mistakes_are_refused_before_anything_is_written(tmp_path, capsys, options, message):
     assert main(["compare", "--env", "CartPole-v1", "--out", str(tmp_path / "out"), *options.split()]) == 2
     assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_ray_address_where_nothing_listens(tmp_path):
+    pytest.importorskip("ray")
+    with socket.socket() as own:
+        own.bind(("127.0.0.1", 0))
+        with pytest.raises(ValueError, match="Cannot connect to a Ray cluster"):
+            compare("CartPole-v1", algos=["ddqn"], out=tmp_path, ray_address=f"127.0.0.1:{own.getsockname()[1]}")
     assert not list(tmp_path.iterdir())
 
 

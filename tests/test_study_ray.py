@@ -87,9 +87,7 @@ def test_a_study_stopped_on_ray_continues_on_this_machine(cluster, tmp_path):
 def test_a_run_moves_to_the_other_node_with_its_checkpoint(cluster, tmp_path):
     address, variables, kill_second_node = cluster
     module = Path(shutil.copy(study_envs.__file__, tmp_path))
-    command = arguments(
-        tmp_path, f"{SLOW_RUN} --seeds 3 --checkpoint-seconds 0.1 --jobs 2 --ray-address {address}"
-    )
+    command = arguments(tmp_path, f"{SLOW_RUN} --seeds 3 --checkpoint-seconds 0.1 --jobs 2 --ray-address {address}")
     runs = [tmp_path / f"out/ddqn/Guess-v0_{seed}" for seed in (1, 2, 3)]
 
     with subprocess.Popen([*PROGRAM, *command], cwd=tmp_path, env=variables) as driver:

@@ -217,9 +217,7 @@ def test_few_seeds_one_variant_and_nothing_finished(tmp_path, no_figures, capsys
 
 
 def test_holm_covers_the_whole_sweep_and_settings_are_never_pooled(tmp_path, no_figures):
-    scores = {
-        f"a={a}": {"vanilla_dqn": around(0), "ddqn": around(gain)} for a, gain in enumerate([5, 0, -0.1])
-    }
+    scores = {f"a={a}": {"vanilla_dqn": around(0), "ddqn": around(gain)} for a, gain in enumerate([5, 0, -0.1])}
     result = report(write_study(tmp_path, scores), verbose=False)
     assert list(result.summary.query("algo == 'ddqn'").score) == pytest.approx([5, 0, -0.1])
     alone = stats.ttest_ind(around(5), around(0), equal_var=False).pvalue
@@ -231,9 +229,7 @@ def test_holm_covers_the_whole_sweep_and_settings_are_never_pooled(tmp_path, no_
 
 
 def test_identical_weights_are_reported_even_if_one_run_was_continued(tmp_path, no_figures):
-    changes = {
-        (algo, seed): {"weights_sha256": f"{seed}"} for algo in ("vanilla_dqn", "ddqn") for seed in (1, 2)
-    }
+    changes = {(algo, seed): {"weights_sha256": f"{seed}"} for algo in ("vanilla_dqn", "ddqn") for seed in (1, 2)}
     changes["ddqn", 3] = {"started_from": [0, 500]}
     scores = {setting: {"vanilla_dqn": [1, 2], "ddqn": [1, 2, 3]} for setting in ("a=1", "a=2")}
     notes = report(write_study(tmp_path, scores, changes), verbose=False).notes

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import shutil
+import socket
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
 
@@ -31,13 +33,16 @@ def ray_workers(
     was_connected = ray.is_initialized()
     if not was_connected:
         try:
+            # Ray would retry a wrong address for many minutes.
+            if (parts := urlsplit(address if "://" in address else f"//{address}")).port:
+                socket.create_connection((parts.hostname, parts.port), timeout=10).close()
             ray.init(
                 address,
                 runtime_env=_runtime_env(gym_packages),
                 log_to_driver=False,
                 logging_level=logging.ERROR,
             )
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError) as error:
             raise StudyError(f"Cannot connect to a Ray cluster at '{address}': {error}") from error
     try:
         # Asking for more than any node has would wait for ever.

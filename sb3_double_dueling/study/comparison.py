@@ -104,9 +104,7 @@ def compare(
     plan = make_plan(options, experiments, folder)
     console = Console(stderr=not dry_run, quiet=not verbose, markup=False, highlight=False, emoji=False)
     if dry_run:
-        _print_plan(
-            plan, folder, "on Ray" if ray_address else f"{jobs or _capacity(plan)} at a time", console
-        )
+        _print_plan(plan, folder, "on Ray" if ray_address else f"{jobs or _capacity(plan)} at a time", console)
         return None
     with _workers(ray_address, plan) as (make_worker, capacity), files.locked(folder):
         plan = make_plan(options, experiments, folder)  # Another process may have added runs meanwhile.
@@ -119,9 +117,7 @@ def compare(
         return report(folder, verbose=verbose)
 
 
-def _workers(
-    ray_address: str | None, plan: "Plan"
-) -> AbstractContextManager[tuple[Callable[[], AnyWorker], int]]:
+def _workers(ray_address: str | None, plan: "Plan") -> AbstractContextManager[tuple[Callable[[], AnyWorker], int]]:
     """A maker of workers, and how many fit."""
     if ray_address is None:
         return nullcontext((Worker, _capacity(plan)))
@@ -158,24 +154,16 @@ def _remaining_tasks(plan: "Plan", folder: Path) -> list[Task]:
     for name, job in plan.jobs.items():
         record = files.read_record(folder / name)
         if record["status"] != "finished":
-            parts = (
-                ["Random policy"]
-                if job.is_reference
-                else [ALGOS[job.algo].label, job.setting, f"seed {job.seed}"]
-            )
+            parts = ["Random policy"] if job.is_reference else [ALGOS[job.algo].label, job.setting, f"seed {job.seed}"]
             weight = REFERENCE_WEIGHT if job.is_reference else job.settings["n_timesteps"] / longest
             weight *= BASELINE_WEIGHT if job.algo in BASELINES else 1
             label = ", ".join(filter(None, parts))
-            tasks.append(
-                Task(label, cloudpickle.dumps(job), folder / name, weight, record.get("progress", 0))
-            )
+            tasks.append(Task(label, cloudpickle.dumps(job), folder / name, weight, record.get("progress", 0)))
     return tasks
 
 
 def _headline(plan: "Plan", folder: Path, pace: str) -> str:
-    statuses = [
-        files.read_record(folder / name)["status"] for name, job in plan.jobs.items() if not job.is_reference
-    ]
+    statuses = [files.read_record(folder / name)["status"] for name, job in plan.jobs.items() if not job.is_reference]
     n_left = len(statuses) - statuses.count("finished")
     return f"{plan.study['experiment']['env']}: {n_left} of {len(statuses)} runs to do, {pace}, in {folder}"
 

@@ -30,19 +30,13 @@ def find_env(env_id: str, gym_packages: Sequence[str]) -> EnvSpec:
         raise StudyError(f"There is no env '{env_id}'. Use '{others[-1]}'.")
     near = difflib.get_close_matches(env_id, gym.registry, n=1)
     hint = f" Did you mean '{near[0]}'?" if near else ""
-    raise StudyError(
-        f"There is no env '{env_id}'.{hint} For your own env, name its module in --gym-packages."
-    )
+    raise StudyError(f"There is no env '{env_id}'.{hint} For your own env, name its module in --gym-packages.")
 
 
 def _same_name(env_id: str) -> list[str]:
     """The ids that differ only in version, case or Atari's namespace, oldest first."""
     name = env_id.lower().removeprefix("ale/").rsplit("-v", 1)[0]
-    specs = [
-        spec
-        for spec in gym.registry.values()
-        if spec.name.lower() == name and spec.namespace in (None, "ALE")
-    ]
+    specs = [spec for spec in gym.registry.values() if spec.name.lower() == name and spec.namespace in (None, "ALE")]
     return [spec.id for spec in sorted(specs, key=lambda spec: spec.version or 0)]
 
 

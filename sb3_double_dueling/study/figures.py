@@ -46,9 +46,7 @@ class Plot(NamedTuple):
 def draw_figures(results: Results) -> Iterator[Plot]:
     """Draw each figure in turn. Consume this, and save the figures, with ``STYLE`` in force."""
     n_seeds = int(results.runs[results.runs.status == "finished"].groupby(["setting", "algo"]).size().max())
-    bands = (
-        " Lines are means over the seeds, and bands one standard error." if n_seeds > 1 else " One seed each."
-    )
+    bands = " Lines are means over the seeds, and bands one standard error." if n_seeds > 1 else " One seed each."
     has_baselines = bool(set(results.algos) & BASELINES.keys())
     units = " Rewards are clipped as in training." if results.study["is_atari"] else ""
     epsilon, n_episodes = results.study["experiment"]["eval_epsilon"], results.study["curve_episodes"]
@@ -82,9 +80,7 @@ def draw_figures(results: Results) -> Iterator[Plot]:
     yield Plot("cumulative_reward", "Cumulative reward", caption + units + bands, figure)
 
     caption = "The training loss, on a logarithmic axis."
-    caption += " QR-DQN's is summed over its quantiles, so it is on another scale." * (
-        "qrdqn" in results.algos
-    )
+    caption += " QR-DQN's is summed over its quantiles, so it is on another scale." * ("qrdqn" in results.algos)
     yield Plot("loss", "Loss", caption + bands, _curves(results, _loss, "Loss", logarithmic=True))
 
 
@@ -135,9 +131,7 @@ def _grid(results: Results, y_labels: list[str], height: float = 3.3) -> tuple[F
         first = panels.get(results.settings[0])
         axes = []
         for row, label in enumerate(y_labels):
-            ax = figure.add_subplot(
-                layout[block * len(y_labels) + row, column], sharey=first[row] if first else None
-            )
+            ax = figure.add_subplot(layout[block * len(y_labels) + row, column], sharey=first[row] if first else None)
             ax.set_ylabel(label if column == 0 else "")
             ax.tick_params(labelleft=column == 0)
             ax.yaxis.set_major_formatter(FuncFormatter(_tick))

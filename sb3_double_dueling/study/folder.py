@@ -35,9 +35,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError) as error:
         raise StudyError(f"{path} is damaged, or not a file of sb3-double-dueling: {error!r}") from None
     if version > FORMAT_VERSION:
-        raise StudyError(
-            f"{path} has format {version}; this reads up to {FORMAT_VERSION}. Upgrade the package."
-        )
+        raise StudyError(f"{path} has format {version}; this reads up to {FORMAT_VERSION}. Upgrade the package.")
     return content
 
 
@@ -91,9 +89,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise StudyError(
-            f"Another process is running the study in {folder}. Wait, or use another --out."
-        ) from None
+        raise StudyError(f"Another process is running the study in {folder}. Wait, or use another --out.") from None
     except OSError as error:
         raise StudyError(f"Cannot write to {folder}: {error}") from None
     try:

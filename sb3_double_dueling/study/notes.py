@@ -94,9 +94,7 @@ def _run_notes(results: Results) -> Iterator[str]:
         yield f"Failed, and left out of the scores and figures: {_name_runs(group)}. {error}"
     remarks = {
         "Not finished, and left out; the same command continues": runs[runs.status == "unfinished"],
-        "Failed at first, and finished on a later try (runs.csv has the error)": finished[
-            finished.n_failures > 0
-        ],
+        "Failed at first, and finished on a later try (runs.csv has the error)": finished[finished.n_failures > 0],
         "Stopped early by a callback and scored then; the curves go on with the other seeds": finished[
             finished.timesteps < finished.planned_timesteps
         ],

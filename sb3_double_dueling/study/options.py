@@ -63,9 +63,7 @@ class Options:
     def sweep_points(self) -> dict[str, dict[str, Any]]:
         """Each combination of the sweep's values, by name. No sweep is one point with an empty name."""
         points = [dict(zip(self.sweep, row, strict=True)) for row in itertools.product(*self.sweep.values())]
-        return {
-            ", ".join(f"{key}={_label(value)}" for key, value in point.items()): point for point in points
-        }
+        return {", ".join(f"{key}={_label(value)}" for key, value in point.items()): point for point in points}
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:

@@ -75,21 +75,15 @@ def build_experiments(spec: EnvSpec, options: Options) -> Experiments:
     variants = [algo for algo in options.algos if algo in VARIANTS] or ["vanilla_dqn"]
     for setting, point in options.sweep_points().items():
         for algo in variants:
-            experiments.settings[setting] = check(
-                algo, setting, {**options.hyperparams, **point, **given}, conf_file
-            )
+            experiments.settings[setting] = check(algo, setting, {**options.hyperparams, **point, **given}, conf_file)
 
     for algo in filter(BASELINES.__contains__, options.algos):
         if "env_kwargs" in options.sweep:
-            raise StudyError(
-                f"{algo} is run once, outside the sweep, so it cannot join a sweep of env_kwargs."
-            )
+            raise StudyError(f"{algo} is run once, outside the sweep, so it cannot join a sweep of env_kwargs.")
         env_kwargs = next(iter(experiments.settings.values())).settings.get("env_kwargs", {})
         if is_atari(spec):
             env_kwargs = env_kwargs | {"frameskip": 1}  # Else SB3's wrapper would skip on top of the env.
-        experiments.baselines[algo] = check(
-            algo, "", given | ({"env_kwargs": env_kwargs} if env_kwargs else {}), None
-        )
+        experiments.baselines[algo] = check(algo, "", given | ({"env_kwargs": env_kwargs} if env_kwargs else {}), None)
     return experiments
 
 
@@ -128,9 +122,7 @@ def make_plan(options: Options, experiments: Experiments, folder: Path) -> Plan:
     if (folder / files.STUDY).exists():
         study = _merged(files.read_study(folder), study, folder)
     wanted = {*options.algos, *(run["algo"] for run in study["runs"])}
-    if not wanted & VARIANTS.keys() and (
-        options.sweep or options.hyperparams or options.conf_file != "default"
-    ):
+    if not wanted & VARIANTS.keys() and (options.sweep or options.hyperparams or options.conf_file != "default"):
         raise StudyError(
             "Baselines use the zoo's own settings, so sweep, hyperparams and conf_file would do nothing. "
             "vanilla_dqn is the DQN that takes them."
@@ -170,9 +162,7 @@ def _describe(options: Options, experiments: Experiments) -> dict[str, Any]:
     return {
         "experiment": {
             "env": first.spec.id,
-            "env_kwargs": {}
-            if "env_kwargs" in options.sweep
-            else as_json(first.settings.get("env_kwargs", {})),
+            "env_kwargs": {} if "env_kwargs" in options.sweep else as_json(first.settings.get("env_kwargs", {})),
             "eval_episodes": first.eval_episodes,
             "eval_epsilon": first.eval_epsilon,
             "test_seeds": sorted(first.test_seeds),
@@ -190,9 +180,7 @@ def _describe(options: Options, experiments: Experiments) -> dict[str, Any]:
         "curve_episodes": min(CURVE_EPISODES, first.eval_episodes),
         "step_cap": STEP_CAP,
         "folders": folders,
-        "references": {
-            name: Path(folders[name] if changes_env else "", "random").as_posix() for name in settings
-        },
+        "references": {name: Path(folders[name] if changes_env else "", "random").as_posix() for name in settings},
         "seeds": [],
         "runs": [],
     }

@@ -48,9 +48,7 @@ class Recorder(BaseCallback):
         self._losses: list[float] = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("training", "evaluations", "_totals", "_scores", "_losses")
-        }
+        return {name: getattr(self, name) for name in ("training", "evaluations", "_totals", "_scores", "_losses")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -114,9 +112,7 @@ class Recorder(BaseCallback):
         self._charge("training_seconds")
         try:
             save()
-            files.update_record(
-                self._folder, progress=self._event().progress, timesteps=self.model.num_timesteps
-            )
+            files.update_record(self._folder, progress=self._event().progress, timesteps=self.model.num_timesteps)
         except OSError as error:  # Ending the run would lose more than the checkpoint.
             print(f"The checkpoint of step {self.model.num_timesteps} was not written: {error}")
         go_on = self._notify(self._event(saved=True))

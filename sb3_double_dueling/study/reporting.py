@@ -116,9 +116,7 @@ def _save_figures(results: Results) -> list[dict[str, str]]:
             figure.set_layout_engine("none")  # Laying out again would take as long as drawing.
             with atomic_write(results.folder / "figures" / f"{name}.pdf") as file:
                 figure.savefig(file, format="pdf")
-            saved.append(
-                {"title": title, "caption": caption, "png": base64.b64encode(png.getvalue()).decode()}
-            )
+            saved.append({"title": title, "caption": caption, "png": base64.b64encode(png.getvalue()).decode()})
     return saved
 
 
@@ -167,9 +165,7 @@ def _print_table(console: Console, cells: pd.DataFrame) -> None:
     """Columns that do not fit go into a second table, since wrapped intervals are hard to read."""
     widths = pd.Series({name: max(map(len, [name, *cells[name]])) + 2 for name in cells})
     names = cells.columns[: max((widths.cumsum() - 2 <= console.width).sum(), 2)]
-    columns = [
-        Column(name, justify="left" if tables.is_text(name) else "right", overflow="fold") for name in names
-    ]
+    columns = [Column(name, justify="left" if tables.is_text(name) else "right", overflow="fold") for name in names]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for row in cells[names].to_numpy():
         table.add_row(*(Text(cell, _TERMINAL_STYLES.get(cell, "")) for cell in row))

@@ -109,9 +109,7 @@ def _clear(folder: Path) -> None:
 
 def _add_target_q(manager: ExperimentManager, folder: Path) -> None:
     path = folder / files.TARGET_Q
-    if not any(
-        isinstance(cb, TargetQCallback) and Path(cb.csv_path or "") == path for cb in manager.callbacks
-    ):
+    if not any(isinstance(cb, TargetQCallback) and Path(cb.csv_path or "") == path for cb in manager.callbacks):
         manager.callbacks.insert(0, TargetQCallback(csv_path=path))
 
 

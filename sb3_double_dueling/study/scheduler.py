@@ -36,9 +36,7 @@ class Task(NamedTuple):
     progress: float
 
 
-def run_tasks(
-    tasks: list[Task], make_worker: Callable[[], AnyWorker], n_workers: int, console: Console
-) -> None:
+def run_tasks(tasks: list[Task], make_worker: Callable[[], AnyWorker], n_workers: int, console: Console) -> None:
     """Run every task, whatever becomes of the others. On Ctrl-C, write checkpoints before raising."""
     waiting, stopping = deque(tasks), threading.Event()
     display = _Display(tasks, console)
@@ -92,9 +90,7 @@ class _Display:
     """A bar for the study and one for each running job, with a line for each that ends."""
 
     def __init__(self, tasks: list[Task], console: Console) -> None:
-        name, note = (
-            TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[note]}")
-        )
+        name, note = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[note]}"))
         self.bars = Progress(
             *(name, BarColumn(), TaskProgressColumn(), note),
             console=console,

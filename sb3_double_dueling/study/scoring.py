@@ -39,9 +39,7 @@ class Scorer:
 
     def __init__(self, job: Job, manager: ExperimentManager, model: BaseAlgorithm) -> None:
         self._job, self._manager, self._model = job, manager, model
-        has_limit = (
-            job.spec.max_episode_steps or "max_episode_steps" in manager.env_kwargs or is_atari(job.spec)
-        )
+        has_limit = job.spec.max_episode_steps or "max_episode_steps" in manager.env_kwargs or is_atari(job.spec)
         self._cap = {} if has_limit else {"max_episode_steps": STEP_CAP}
 
     def curve_point(self) -> dict[str, float]:
@@ -70,9 +68,7 @@ class Scorer:
         if is_atari(self._job.spec):
             with self._envs(1, (_CHOICE,)) as envs:
                 names = envs[0].env_method("get_action_meanings")[0]
-                trials = [
-                    play_episodes(_always(a, n_actions), envs, 2, seed=_CHOICE) for a in range(n_actions)
-                ]
+                trials = [play_episodes(_always(a, n_actions), envs, 2, seed=_CHOICE) for a in range(n_actions)]
             best = int(np.argmax([sum(sum(game.env_rewards) for game in games) for games in trials]))
             n_episodes = min(CONSTANT_ACTION_EPISODES, self._job.eval_episodes)
             episodes[f"Always {names[best]}"] = self._test(_always(best, n_actions), n_episodes, epsilon=0)
@@ -87,18 +83,14 @@ class Scorer:
             for row in self._play(q_function, n_episodes, (_FINAL, seed), epsilon)
         ]
 
-    def _play(
-        self, q_function: QFunction, n_episodes: int, seed: Sequence[int], epsilon: float
-    ) -> list[dict]:
+    def _play(self, q_function: QFunction, n_episodes: int, seed: Sequence[int], epsilon: float) -> list[dict]:
         with self._envs(n_episodes, seed) as envs:
             episodes = play_episodes(q_function, envs, n_episodes, seed=seed, epsilon=epsilon)
         rows = []
         for episode in episodes:
             score = sum(episode.env_rewards)
             if not np.isfinite(score):
-                raise ValueError(
-                    f"An evaluation episode scored {score}: the env gave a reward that is not finite"
-                )
+                raise ValueError(f"An evaluation episode scored {score}: the env gave a reward that is not finite")
             is_capped = bool(self._cap) and episode.cut and len(episode.env_rewards) >= STEP_CAP
             rows.append({"score": score, "steps": len(episode.rewards), "capped": int(is_capped)})
         return rows

@@ -65,9 +65,7 @@ def to_markdown(cells: pd.DataFrame) -> str:
         return "| " + " | ".join(values) + " |\n"
 
     def escaped(values: list[str]) -> list[str]:
-        return [
-            re.sub(r"([\\`*|<>&$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\()", r"\\\1", value) for value in values
-        ]
+        return [re.sub(r"([\\`*|<>&$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\()", r"\\\1", value) for value in values]
 
     rule = [":--" if is_text(name) else "--:" for name in cells.columns]
     return "".join(map(line, [list(cells.columns), rule, *map(escaped, cells.to_numpy().tolist())]))
@@ -86,7 +84,8 @@ def _interval(value: float, low: float = math.nan, high: float = math.nan, signe
         return MISSING
     largest = abs(value) if math.isnan(low) else max(abs(low), abs(high))
     exponent = math.floor(math.log10(largest)) if 0 < largest < math.inf else 2
-    style = f",.{max(2 - exponent, 0)}f" if -5 < exponent < 7 else ".2e"
+    # No thousands separator, which would blur the comma between the two ends.
+    style = f".{max(2 - exponent, 0)}f" if -5 < exponent < 7 else ".2e"
     text = f"{value:{'+' if signed else ''}{style}}"
     return text if math.isnan(low) else f"{text} [{low:{style}}, {high:{style}}]"
 
@@ -99,11 +98,7 @@ def _duration(seconds: float) -> str:
     if math.isnan(seconds):
         return MISSING
     value, unit = (
-        (seconds, "s")
-        if seconds < 120
-        else (seconds / 60, "min")
-        if seconds < 7200
-        else (seconds / 3600, "h")
+        (seconds, "s") if seconds < 120 else (seconds / 60, "min") if seconds < 7200 else (seconds / 3600, "h")
     )
     return f"{value:.{1 if value < 10 else 0}f} {unit}"
 

@@ -25,9 +25,7 @@ def score_verdicts(results: Results) -> pd.DataFrame:
     """What each change does to the final score, as one family of tests over the whole study."""
     questions = []
     for setting in results.settings:
-        for name, weights in _comparisons(
-            {a: len(results.finished(setting, a)) for a in results.algos}
-        ).items():
+        for name, weights in _comparisons({a: len(results.finished(setting, a)) for a in results.algos}).items():
             # Two baselines are the same runs under every setting.
             if setting == results.settings[0] or weights.keys() & VARIANTS:
                 questions.append((setting, name, weights))
@@ -55,17 +53,11 @@ def _comparisons(n_finished: dict[str, int]) -> dict[str, dict[str, float]]:
     is_factorial = len(variants) == len(VARIANTS) and n_testable not in (2, 3)
     pairs = [] if is_factorial else list(combinations(variants, 2))
     pairs += [(algo, variants[-1]) for algo in baselines] if variants else combinations(baselines, 2)
-    factorial = {
-        name: dict(zip(VARIANTS, row, strict=True)) for name, row in FACTORIAL.items() if is_factorial
-    }
-    return factorial | {
-        f"{ALGOS[new].label} instead of {ALGOS[old].label}": {new: 1, old: -1} for old, new in pairs
-    }
+    factorial = {name: dict(zip(VARIANTS, row, strict=True)) for name, row in FACTORIAL.items() if is_factorial}
+    return factorial | {f"{ALGOS[new].label} instead of {ALGOS[old].label}": {new: 1, old: -1} for old, new in pairs}
 
 
-def _answer(
-    results: Results, questions: list[_Question], measure: str, words: dict[int, str]
-) -> pd.DataFrame:
+def _answer(results: Results, questions: list[_Question], measure: str, words: dict[int, str]) -> pd.DataFrame:
     contrasts = [
         [
             (weight, results.finished(setting, algo).set_index("seed")[measure].dropna().to_dict())
@@ -74,9 +66,7 @@ def _answer(
         for setting, _, weights in questions
     ]
     rows = []
-    for (setting, name, weights), contrast, effect in zip(
-        questions, contrasts, effects(contrasts), strict=True
-    ):
+    for (setting, name, weights), contrast, effect in zip(questions, contrasts, effects(contrasts), strict=True):
         verdict = NO_VERDICT if effect.sign is None else words.get(effect.sign, "inconclusive")
         n_planned = sum(len(results.planned(setting, algo)) for algo in weights)
         n_missing = n_planned - sum(len(sample) for _, sample in contrast)
