@@ -4,6 +4,7 @@ import difflib
 import inspect
 import warnings
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -70,10 +71,17 @@ class Model(DQN):
         super().__init__(policy, env, *args, **kwargs)  # type: ignore[arg-type]
 
     @classmethod
+    @cache
+    def arguments(cls) -> dict[str, Any]:
+        """The constructor's named arguments, SB3's included, with their defaults."""
+        constructors = [base.__init__ for base in reversed(cls.__mro__) if issubclass(base, DQN)]
+        parameters = [p for init in constructors for p in list(inspect.signature(init).parameters.values())[1:]]
+        return {p.name: p.default for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+    @classmethod
     def _refuse_unknown(cls, names: Iterable[str], known: Iterable[str]) -> None:
-        constructors = [base.__init__ for base in cls.__mro__ if issubclass(base, DQN)]
-        allowed = {*known, *(name for init in constructors for name in inspect.signature(init).parameters)}
-        for name in set(names) - (allowed - {"self", "args", "kwargs"}):
+        allowed = {*known, *cls.arguments()}
+        for name in set(names) - allowed:
             hint = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, allowed, 1))
             raise TypeError(f"{cls.__name__} has no argument `{name}`.{hint}")
 

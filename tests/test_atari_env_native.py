@@ -144,9 +144,7 @@ def test_observations_slide_and_are_never_overwritten():
 
 
 def test_large_seeds_repeat_and_each_game_has_its_own():
-    env = make_native_atari_env(
-        "ALE/Breakout-v5", 2, 2**32 - 1, wrapper_kwargs={"terminal_on_life_loss": False}
-    )
+    env = make_native_atari_env("ALE/Breakout-v5", 2, 2**32 - 1, wrapper_kwargs={"terminal_on_life_loss": False})
 
     def history():
         env.reset()
@@ -188,9 +186,7 @@ def test_monitor_files_are_written_then_appended_to(tmp_path):
         env.close()
     rows = load_results(str(tmp_path)).sort_values("index")
     assert len(games) >= 4
-    assert rows[["r", "l", "lives"]].values.tolist() == [
-        [game["r"], game["l"], game["lives"]] for game in games
-    ]
+    assert rows[["r", "l", "lives"]].values.tolist() == [[game["r"], game["l"], game["lives"]] for game in games]
     assert rows["l"].between(100, 103).all()
 
 

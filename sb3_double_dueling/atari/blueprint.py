@@ -51,9 +51,7 @@ class Blueprint:
         env.spec = self.spec
         if self.monitor_kwargs is not None:
             # The Monitor that this one replaces has already started the file, or kept an older one.
-            env = monitor = FrameMonitor(
-                env, self.opening_scores, override_existing=False, **self.monitor_kwargs
-            )
+            env = monitor = FrameMonitor(env, self.opening_scores, override_existing=False, **self.monitor_kwargs)
             monitor.t_start = self.monitor_start
         for wrapper in self.step_wrappers:
             env = wrapper(env)

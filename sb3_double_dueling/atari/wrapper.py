@@ -64,9 +64,7 @@ class AtariWrapper(sb3.AtariWrapper):
             if not isinstance(value, Integral) or value < least:
                 raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
         if not 0 <= action_repeat_probability <= 1:
-            raise ValueError(
-                f"action_repeat_probability must be from 0 to 1, not {action_repeat_probability}"
-            )
+            raise ValueError(f"action_repeat_probability must be from 0 to 1, not {action_repeat_probability}")
         # The zoo does not pass `env_kwargs` to every env it builds, so the skip is turned off here.
         # Copies of the env are rebuilt from its constructor's arguments.
         game._frameskip = game._ezpickle_kwargs["frameskip"] = 1

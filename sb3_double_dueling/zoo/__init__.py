@@ -7,11 +7,9 @@ import functools
 import inspect
 from typing import Any
 
-from stable_baselines3 import DQN
-
 from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, DuelingDQN, VanillaDQN
 
-VARIANTS: dict[str, type[DQN]] = {
+VARIANTS: dict[str, type[VanillaDQN]] = {
     "vanilla_dqn": VanillaDQN,
     "ddqn": DoubleDQN,
     "dueling_dqn": DuelingDQN,

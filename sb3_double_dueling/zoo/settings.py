@@ -1,7 +1,6 @@
 """Checking a block of settings before the zoo uses it. The algorithms check their own arguments' ranges."""
 
 import difflib
-import inspect
 import re
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +9,8 @@ from typing import Any
 import yaml
 from rl_zoo3 import exp_manager
 from rl_zoo3.utils import get_class_by_name
-from stable_baselines3 import DQN
 
+from sb3_double_dueling import VanillaDQN
 from sb3_double_dueling.options import as_count
 from sb3_double_dueling.zoo.hyperparams import SettingsLoader
 
@@ -82,15 +81,11 @@ _ZOO_KEYS: dict[str, Callable[[Any], Any]] = {
 _OPTIONAL = {"frame_stack", "replay_buffer_class", "monitor_kwargs", "env_kwargs", "vec_env_wrapper"}
 
 
-def setting_defaults(algorithm: type[DQN]) -> dict[str, Any]:
+def setting_defaults(algorithm: type[VanillaDQN]) -> dict[str, Any]:
     """Every key that a block may hold, with the algorithm's default where it has one."""
-    defaults = dict.fromkeys([*_ZOO_COUNTS, *_ZOO_KEYS])
-    for cls in reversed(algorithm.__mro__[: algorithm.__mro__.index(DQN) + 1]):
-        for name, parameter in inspect.signature(cls).parameters.items():
-            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if is_named and not name.startswith("_") and name not in _SET_BY_THE_ZOO:
-                defaults[name] = parameter.default
-    return defaults
+    arguments = algorithm.arguments().items()
+    settable = {name: value for name, value in arguments if not name.startswith("_") and name not in _SET_BY_THE_ZOO}
+    return dict.fromkeys([*_ZOO_COUNTS, *_ZOO_KEYS]) | settable
 
 
 def _unquoted(value: Any) -> Any:
@@ -111,7 +106,7 @@ def _clean_value(key: str, value: Any, default: Any) -> Any:
     return int(value) if is_whole_float and type(default) is int else value
 
 
-def clean_settings(settings: dict[str, Any], source: str, algorithm: type[DQN]) -> dict[str, Any]:
+def clean_settings(settings: dict[str, Any], source: str, algorithm: type[VanillaDQN]) -> dict[str, Any]:
     """Give each value the type that its key needs, or raise an error that names the source and the key.
 
     :param source: The file or option that the settings come from.

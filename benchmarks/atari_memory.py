@@ -1,26 +1,17 @@
-"""Resident memory of long runs.
+"""Resident memory with a full replay of 1M Space Invaders transitions, saved and loaded.
 
-python benchmarks/memory.py atari   # a full replay of 1M Space Invaders transitions, saved and loaded
-python benchmarks/memory.py flat    # 2M LunarLander steps after the replay is full, with the callbacks on
+It writes 7 GB to a temporary folder inside the current one.
 """
 
-import argparse
 import gc
 import resource
 import tempfile
 import time
 from pathlib import Path
 
-import gymnasium as gym
 import psutil
-from stable_baselines3.common.callbacks import ConvertCallback, EveryNTimesteps
 
-from sb3_double_dueling import (
-    DuelingDoubleDQN,
-    OverestimationCallback,
-    ResumeCheckpointCallback,
-    TargetQCallback,
-)
+from sb3_double_dueling import DuelingDoubleDQN
 from sb3_double_dueling.atari import make_native_atari_env
 
 
@@ -29,7 +20,7 @@ def show(stage: str) -> None:
     print(f"{stage:40}{now / 1e6:8.1f} MB now{peak / 1e6:10.1f} MB at most", flush=True)
 
 
-def atari(folder: Path) -> None:
+def measure(folder: Path) -> None:
     size, env = 1_000_000, make_native_atari_env("SpaceInvadersNoFrameskip-v4", n_envs=8, seed=0)
     options = {"buffer_size": size, "learning_starts": size, "n_steps": 3, "prioritized_replay": True}
     model = DuelingDoubleDQN("CnnPolicy", env, seed=0, **options)
@@ -48,25 +39,6 @@ def atari(folder: Path) -> None:
     show(f"loaded by a new model in {time.perf_counter() - start:.0f} s")
 
 
-def flat(folder: Path) -> None:
-    options = {
-        "buffer_size": 100_000,
-        "n_steps": 3,
-        "prioritized_replay": True,
-        "target_update_interval": 500,
-    }
-    model = DuelingDoubleDQN("MlpPolicy", "LunarLander-v3", seed=0, train_freq=8, **options)
-    callbacks = [
-        TargetQCallback(window=1),
-        OverestimationCallback(gym.make("LunarLander-v3"), eval_freq=100_000),
-        ResumeCheckpointCallback(100_000, str(folder)),
-        EveryNTimesteps(300_000, ConvertCallback(lambda *_: show(f"{model.num_timesteps:,} steps") is None)),
-    ]
-    model.learn(2_400_000, callbacks)
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", choices=["atari", "flat"])
     with tempfile.TemporaryDirectory(dir=".") as scratch:
-        {"atari": atari, "flat": flat}[parser.parse_args().run](Path(scratch))
+        measure(Path(scratch))

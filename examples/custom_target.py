@@ -1,0 +1,18 @@
+"""Another target in a few lines: take the lower of the two networks' values for the chosen action."""
+
+import sys
+
+import torch as th
+
+from sb3_double_dueling import DoubleDQN
+from sb3_double_dueling.learning_rule import td_target
+
+
+class ClippedDoubleDQN(DoubleDQN):
+    def compute_target(self, batch, online_q, target_q):
+        online, target = online_q(batch.next_observations), target_q(batch.next_observations)
+        return td_target(batch.rewards, batch.discounts, selector=online, evaluator=th.minimum(online, target))
+
+
+steps = int(sys.argv[1]) if len(sys.argv) > 1 else 20_000
+ClippedDoubleDQN("MlpPolicy", "CartPole-v1", target_update_interval=250, verbose=1).learn(steps, log_interval=100)
