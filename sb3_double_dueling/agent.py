@@ -1,10 +1,12 @@
 """Acting and storing: SB3's training loop with the same hooks, less what it repeats at every step."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
+from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -15,14 +17,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.dqn.policies import QNetwork as StockQNetwork
 
-from sb3_double_dueling import guards
-from sb3_double_dueling.engines.base import n_samples
+from sb3_double_dueling import guards, stepping
 from sb3_double_dueling.exploration import epsilon_greedy, random_actions
 from sb3_double_dueling.model import Model
 from sb3_double_dueling.networks import QNetwork
+from sb3_double_dueling.observations import copy_observations, map_observations, n_samples
 from sb3_double_dueling.options import check_options, check_precision
-from sb3_double_dueling.replay import CompactReplayBuffer
-from sb3_double_dueling.replay.batch import map_observations
+from sb3_double_dueling.replay import CompactReplayBuffer, foreign
 
 SelfAgent = TypeVar("SelfAgent", bound="Agent")
 Observation = np.ndarray | dict[str, np.ndarray]
@@ -35,16 +36,12 @@ class Agent(Model):
 
     _last_obs: Any
     _last_original_obs: Any
-
-    def _setup_model(self) -> None:
-        super()._setup_model()
-        self._linear_settings = self._exploration_settings()
-        self._linear_schedule = self.exploration_schedule
-        self._acting_stream = "evaluation"
-        self._acts_plainly = False
+    _acting_stream = "evaluation"
+    _acts_plainly = False
+    _env_position: stepping.EnvPosition | None = None
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_linear_schedule"]
+        return [*super()._excluded_save_params(), "_acting_stream", "_acts_plainly", "_env_position"]
 
     def predict_q(self, observation: Observation) -> np.ndarray:
         """Q-values of shape ``(n_actions,)``, or ``(batch, n_actions)`` for a batch. Takes what ``predict`` takes."""
@@ -121,16 +118,28 @@ class Agent(Model):
         # SB3 tells no callback when `learn` raises. They find `on_exit` in their locals, for their clean-up.
         with ExitStack() as on_exit:
             callback.on_training_start(locals(), globals())
-            try:
+            with self._resetting_envs_after_an_error():
                 self._alternate(total_timesteps, callback, log_interval)
-            except BaseException:
-                self._last_obs = None  # the envs may have moved on, so a later `learn` must reset them
-                raise
+            self._env_position = stepping.EnvPosition(self.env)  # type: ignore[arg-type]
             callback.on_training_end()
         return self
 
+    @contextmanager
+    def _resetting_envs_after_an_error(self) -> Iterator[None]:
+        """The envs may have moved on from the last observation, so a later ``learn`` must not start from it."""
+        try:
+            yield
+        except BaseException:
+            self._last_obs = None
+            raise
+
     def _alternate(self, total_timesteps: int, callback: BaseCallback, log_interval: int) -> None:
         """Collect and train in turn."""
+        self._acts_plainly = (
+            type(self).predict is Agent.predict
+            and type(self.policy).obs_to_tensor is DQNPolicy.obs_to_tensor
+            and self._policy_takes_argmax()
+        )
         # A model that goes on without its replay refills it first, acting with the policy that it has.
         buffer, first_step = self.replay_buffer, self.num_timesteps
         missing = 0 if buffer.full or not first_step else self.learning_starts - buffer.size() * buffer.n_envs
@@ -160,13 +169,7 @@ class Agent(Model):
         assert self.env is not None, "You must set the environment before calling learn()"
         check_options(self)
         check_precision(self.precision, self.device)
-        guards.check_wrapper_order(self.env, self._vec_normalize_env)
         self._configure_replay()
-        self._acts_plainly = (
-            getattr(self.predict, "__func__", None) is Agent.predict
-            and type(self.policy).obs_to_tensor is DQNPolicy.obs_to_tensor
-            and self._policy_takes_argmax()
-        )
         if self.engine.name != "dense" or self.precision != "fp32":
             self._choose_engine()  # what stood in the dense engine's way may be gone
         self.engine.warm_up()
@@ -183,21 +186,25 @@ class Agent(Model):
     ) -> tuple[int, BaseCallback]:
         self._prepare_to_learn()
         guards.check_replay_fits(self.replay_buffer, total_timesteps)
+        assert self.env is not None
+        if self._env_position is not None and self._env_position.has_moved(self.env):
+            self._last_obs = None
         resets_envs = reset_num_timesteps or self._last_obs is None
         if reset_num_timesteps or self.num_timesteps == 0 or not self._schedule_steps:
             self._schedule_steps = total_timesteps + (0 if reset_num_timesteps else self.num_timesteps)
         if reset_num_timesteps:
             self.cumulative_reward = 0.0
-        arguments = (total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        if isinstance(self.replay_buffer, CompactReplayBuffer):
+        if resets_envs:
+            foreign.end_trajectories(self.replay_buffer)
+        # The class in between would mark the last transition as terminal under `optimize_memory_usage`.
+        base = BaseAlgorithm if isinstance(self.replay_buffer, CompactReplayBuffer) else DQN
+        with self._resetting_envs_after_an_error(), stepping.statistics_restored_on_error(self._vec_normalize_env):
+            result = base._setup_learn(self, total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
             if resets_envs:
-                self.replay_buffer.end_trajectories()
-            # The class in between would mark the last transition as terminal under `optimize_memory_usage`.
-            result = BaseAlgorithm._setup_learn(self, *arguments)
-        else:
-            result = super()._setup_learn(*arguments)
-        guards.require_finite(self._observations_to_store(self._last_obs), "observation", self.num_timesteps)
-        self._last_obs = _copy(self._last_obs)
+                stepping.check_reset(
+                    self._last_obs, self.observation_space, self._vec_normalize_env, self.num_timesteps
+                )
+        self._last_obs = copy_observations(self._last_obs)
         self._update_exploration_rate()
         return result
 
@@ -221,14 +228,9 @@ class Agent(Model):
             continue_training and (num_collected_steps if by_steps else num_collected_episodes) < train_freq.frequency
         ):
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
-            statistics = guards.copy_statistics(self._vec_normalize_env)
-            new_obs, rewards, dones, infos = env.step(actions)
-            ended = [index for index, done in enumerate(dones.tolist()) if done]
-            try:
-                self._check_step(new_obs, rewards, ended, infos)
-            except ValueError:
-                guards.restore_statistics(statistics)
-                raise
+            new_obs, rewards, dones, infos = stepping.checked_step(
+                env, self._vec_normalize_env, actions, self.num_timesteps + env.num_envs
+            )
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
             callback.update_locals(locals())
@@ -239,7 +241,7 @@ class Agent(Model):
             self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
-            for _ in ended:
+            for _ in filter(None, dones.tolist()):
                 num_collected_episodes += 1
                 self._episode_num += 1
                 self._update_exploration_rate()
@@ -257,7 +259,7 @@ class Agent(Model):
         stream = self._streams["exploration"]
         if self.num_timesteps < learning_starts:
             actions = random_actions(space, n_envs, stream)
-        elif self._acts_plainly:
+        elif self._acts_plainly and "predict" not in self.__dict__:
             actions = epsilon_greedy(lambda: self._argmax(self._last_obs), self.exploration_rate, space, n_envs, stream)
         else:  # the user's own `predict`, or policy
             self._acting_stream = "exploration"
@@ -266,19 +268,6 @@ class Agent(Model):
             finally:
                 self._acting_stream = "evaluation"
         return actions, actions - space.start if space.start else actions
-
-    def _observations_to_store(self, observations: Any) -> Any:
-        normalizer = self._vec_normalize_env
-        return normalizer.old_obs if normalizer is not None and normalizer.norm_obs else observations
-
-    def _check_step(self, observations: Any, rewards: np.ndarray, ended: list[int], infos: list[dict]) -> None:
-        step, normalizer = self.num_timesteps + self.n_envs, self._vec_normalize_env
-        guards.require_finite(rewards if normalizer is None else normalizer.old_reward, "reward", step)
-        guards.require_finite(self._observations_to_store(observations), "observation", step)
-        for env in ended:
-            if (last := infos[env].get("terminal_observation")) is not None:
-                batch = map_observations(lambda part: np.asarray(part)[None], last)
-                guards.require_finite(batch, "final observation", step, first_env=env)
 
     def _store_transition(
         self,
@@ -290,17 +279,15 @@ class Agent(Model):
         infos: list[dict[str, Any]],
     ) -> None:
         normalizer = self._vec_normalize_env
-        if normalizer is None or not normalizer.norm_obs:
+        # Copied, since an env may write its next observation into the same array.
+        kept = original = copy_observations(new_obs)
+        if normalizer is not None and normalizer.norm_obs:
+            original = copy_observations(normalizer.old_obs)
+        else:
             self._last_original_obs = self._last_obs
         if normalizer is not None:
             reward = normalizer.get_original_reward()
-        # Copied, since an env may write its next observation into the same array.
-        kept = _copy(new_obs)
-        original = next_obs = kept if normalizer is None or not normalizer.norm_obs else _copy(normalizer.old_obs)
-        for env, done in enumerate(dones.tolist()):
-            if done and (last := infos[env].get("terminal_observation")) is not None:
-                next_obs = _copy(original) if next_obs is original else next_obs
-                _set_row(next_obs, env, last if normalizer is None else normalizer.unnormalize_obs(last))
+        next_obs = stepping.with_final_observations(original, dones, infos)
         pair: Any = (self._last_original_obs, next_obs)
         if isinstance(next_obs, dict):  # SB3's Dict buffers reshape entries in place
             pair = [dict(observations) for observations in pair]
@@ -320,33 +307,16 @@ class Agent(Model):
                 polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
         self._update_exploration_rate()
 
-    def _exploration_settings(self) -> tuple[float, float, float]:
-        return self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
-
     def _update_exploration_rate(self) -> None:
         settings = initial, final, fraction = self._exploration_settings()
-        if self.exploration_schedule is not self._linear_schedule:  # the user's own
+        if self.exploration_schedule is not self._built_schedules["exploration_schedule"]:  # the user's own
             rate = self.exploration_schedule(max(1 - self.num_timesteps / max(self._total_timesteps, 1), 0.0))
         elif self.exploration_decay is not None:
             rate = max(final, initial * self.exploration_decay**self._episode_num)
         else:
             if settings != self._linear_settings:
                 self._linear_settings = settings
-                self.exploration_schedule = self._linear_schedule = LinearSchedule(*settings)
+                self.exploration_schedule = self._built_schedules["exploration_schedule"] = LinearSchedule(*settings)
             rate = self.exploration_schedule(1 - self._schedule_progress()) if fraction > 0 else final
         self.exploration_rate = rate
         self.logger.record("rollout/exploration_rate", rate)
-
-
-def _copy(observations: Any) -> Any:
-    return observations.copy() if isinstance(observations, np.ndarray) else map_observations(np.array, observations)
-
-
-def _set_row(observations: Any, env: int, observation: Any) -> None:
-    if isinstance(observations, dict):
-        for key, part in observations.items():
-            _set_row(part, env, observation[key])
-    else:
-        # Undoing VecNormalize leaves integers a rounding error away from themselves.
-        inexact = observations.dtype.kind != "f" and np.asarray(observation).dtype.kind == "f"
-        observations[env] = np.rint(observation) if inexact else observation

@@ -1,6 +1,7 @@
 """Stored files: whole or absent, and of a known format."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BufferedWriter]:
     partial = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
+            if final.exists():
+                shutil.copymode(final, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -1,7 +1,9 @@
 """The model's parts: building the policy, replay and engine, and saving and loading them."""
 
+import copy
 import difflib
 import inspect
+import math
 import warnings
 from collections.abc import Iterable
 from functools import cache
@@ -10,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch as th
 from stable_baselines3 import DQN
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.save_util import save_to_pkl
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
@@ -28,6 +31,11 @@ from sb3_double_dueling.saved_files import File
 from sb3_double_dueling.single_env import SingleVecEnv
 
 SelfModel = TypeVar("SelfModel", bound="Model")
+#: What each of SB3's schedules is built from.
+_SCHEDULE_SETTINGS = {
+    "lr_schedule": {"learning_rate"},
+    "exploration_schedule": {"exploration_initial_eps", "exploration_final_eps", "exploration_fraction"},
+}
 
 
 class Model(DQN):
@@ -67,6 +75,8 @@ class Model(DQN):
         self._streams: dict[str, np.random.Generator] = {}
         #: The planned length of the run that began the schedules of epsilon and beta.
         self._schedule_steps = 0
+        #: Schedules that the user had assigned when the model was saved. SB3 would replace them on loading.
+        self._assigned_schedules: list[str] = []
         self._engine: Engine | None = None
         super().__init__(policy, env, *args, **kwargs)  # type: ignore[arg-type]
 
@@ -100,17 +110,26 @@ class Model(DQN):
         self.format_version, self.variant = saved_files.MODEL_FORMAT_VERSION, type(self).__name__
         self._choose_policy_class()
         self._streams = streams = self._streams or make_streams(self.seed)
+        assigned = {name: vars(self)[name] for name in self._assigned_schedules if name in vars(self)}
         self._replay_class_given = self.replay_buffer_class is not None
         if self._replay_class_given:
             super()._setup_model()
+        elif misplaced := self.replay_buffer_kwargs.keys() & {"n_steps", "gamma"}:
+            raise ValueError(f"Give `{misplaced.pop()}` to the model, not in `replay_buffer_kwargs`.")
         else:
             # SB3 would save the class that it picks, and that would look like the user's choice on loading.
             n_steps, self.n_steps, self.replay_buffer_class = self.n_steps, 1, CompactReplayBuffer
             super()._setup_model()
             self.n_steps, self.replay_buffer_class = n_steps, None
         self._streams = streams  # SB3 has just seeded them again, but a loaded model's must go on
+        self._built_schedules = {name: vars(self)[name] for name in _SCHEDULE_SETTINGS}
+        self._linear_settings = self._exploration_settings()
+        vars(self).update(assigned)
         self._engine = None
         self._configure_replay()
+
+    def _exploration_settings(self) -> tuple[float, float, float]:
+        return self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
 
     def _choose_policy_class(self) -> None:
         chosen = self.policy_class
@@ -162,8 +181,16 @@ class Model(DQN):
     def _choose_engine(self) -> Engine:
         # A model that was trained in bf16 can still be replayed on any machine.
         precision = self.precision if self.precision == "fp32" or has_bf16(self.device) else "fp32"
-        self._engine = choose_engine(self.policy, precision, self._needs_tensors())
+        self._engine = choose_engine(self.policy, precision, self._obstacle_to_dense())
         return self._engine
+
+    def _obstacle_to_dense(self) -> str | None:
+        """What needs the torch engine, apart from the policy."""
+        if self._needs_tensors():
+            return "an overridden compute_target"
+        # It might augment them, and the dense engine's convolutions take only bytes.
+        own_buffer = type(self.replay_buffer) not in foreign.STOCK_BUFFERS and not self._draws_directly()
+        return "images from a custom replay buffer" if own_buffer and is_image_space(self.observation_space) else None
 
     def _needs_tensors(self) -> bool:
         """Whether code that the user wrote sits between the engine's passes."""
@@ -176,7 +203,7 @@ class Model(DQN):
     def _learning_engine(self) -> Engine:
         self._configure_replay()
         engine = self.engine
-        return self._choose_engine() if engine.name == "dense" and self._needs_tensors() else engine
+        return self._choose_engine() if engine.name == "dense" and self._obstacle_to_dense() else engine
 
     def _schedule_progress(self) -> float:
         """From 0 to 1 over the run that began the schedules. Continuing that run does not stretch them."""
@@ -198,14 +225,19 @@ class Model(DQN):
         return self.__dict__ | {"_engine": None}  # it holds the addresses of this copy's weights
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_engine", "update_statistics"]
+        return [*super()._excluded_save_params(), "_engine", "_built_schedules", "update_statistics"]
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """As in SB3, but a failed or killed save leaves the old file intact, and diverged weights are refused."""
         if not all(np.isfinite(weights.float().numpy(force=True)).all() for weights in self.policy.parameters()):
             raise DivergenceError("Learning has diverged: the weights are not finite, so they were not saved.")
+        saved = copy.copy(self)
+        saved._assigned_schedules = [n for n, built in self._built_schedules.items() if vars(self)[n] is not built]
+        # The same meanings, in values that stock DQN can load and train with.
+        saved.max_grad_norm = self.max_grad_norm or math.inf
+        saved.optimize_memory_usage = self.optimize_memory_usage and self._replay_class_given
         with saved_files.writing(path, "zip") as file:
-            super().save(file, exclude, include)
+            DQN.save(saved, file, exclude, include)
 
     @classmethod
     def load(
@@ -223,13 +255,7 @@ class Model(DQN):
             saved = saved_files.describe_model(file, custom_objects)
             cls._refuse_unknown(kwargs, known=saved)
             cls._check_network(saved, kwargs)
-            if not saved.get("_replay_class_given") and "replay_buffer_class" not in (kwargs | (custom_objects or {})):
-                buffer = (saved.get("replay_buffer_class"), saved.get("replay_buffer_kwargs", {}))
-                kwargs = foreign.undo_stock_choice(*buffer, saved.get("n_steps", 1)) | kwargs
-            if kwargs.get("seed") is not None:
-                kwargs["_streams"] = {}
-            if "format_version" not in saved:
-                kwargs["_schedule_steps"] = saved.get("_total_timesteps", 0)
+            kwargs = _attributes_on_loading(saved, kwargs, replaced={*kwargs, *(custom_objects or ())})
             return super().load(file, env, device, custom_objects, print_system_info, force_reset, **kwargs)
 
     @classmethod
@@ -282,3 +308,19 @@ class Model(DQN):
         buffer.device = self.device
         self.replay_buffer = buffer
         self._configure_replay()
+
+
+def _attributes_on_loading(saved: dict[str, Any], given: dict[str, Any], replaced: set[str]) -> dict[str, Any]:
+    """What ``load`` sets over the saved attributes: the user's arguments, and what follows from them and the file."""
+    attributes = dict(given)
+    if not saved.get("_replay_class_given") and "replay_buffer_class" not in replaced:
+        buffer = (saved.get("replay_buffer_class"), saved.get("replay_buffer_kwargs", {}))
+        attributes = foreign.undo_stock_choice(*buffer, saved.get("n_steps", 1)) | attributes
+    if given.get("seed") is not None:
+        attributes["_streams"] = {}
+    if "format_version" not in saved:
+        attributes["_schedule_steps"] = saved.get("_total_timesteps", 0)
+    if saved.get("layer_norm") and "policy_kwargs" in given:
+        attributes["policy_kwargs"] = given["policy_kwargs"] | {"layer_norm": True}
+    assigned = saved.get("_assigned_schedules", [])
+    return attributes | {"_assigned_schedules": [name for name in assigned if not _SCHEDULE_SETTINGS[name] & replaced]}

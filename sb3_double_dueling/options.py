@@ -76,9 +76,9 @@ def check_options(model: Any) -> None:
         _require(model, name, allowed, test)
     for name in ("net_arch", "stream_arch"):
         widths = model.policy_kwargs.get(name)
-        if isinstance(widths, list | tuple):
-            for width in widths:
-                as_count(f"policy_kwargs['{name}']: each width", width, 1)
+        if isinstance(widths, list | tuple | np.ndarray):
+            counts = [as_count(f"policy_kwargs['{name}']: each width", width, 1) for width in widths]
+            model.policy_kwargs = model.policy_kwargs | {name: counts}
     if isinstance(model.learning_rate, np.generic):
         model.learning_rate = model.learning_rate.item()
     model.train_freq = _as_train_freq(model.train_freq)

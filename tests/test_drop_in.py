@@ -9,6 +9,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN, HerReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv, SimpleMultiObsEnv
@@ -230,15 +231,20 @@ def interrupt(model):
 
 
 @pytest.mark.parametrize("reset_num_timesteps", [False, True])
-@pytest.mark.parametrize("ending", ["budget", "stop", "interrupt", "set_env"])
+@pytest.mark.parametrize("ending", ["budget", "stop", "interrupt", "set_env", "VecEnv used", "env used"])
 def test_no_transition_or_window_spans_a_break(ending, reset_num_timesteps):
-    model = small(env=CountingEnv(), n_steps=3, gamma=1, learning_starts=99)
+    env = gym.wrappers.TimeLimit(CountingEnv(), 99) if ending == "env used" else CountingEnv()
+    model = small(env=env, n_steps=3, gamma=1, learning_starts=99)
     try:
         model.learn(8, Each({"stop": lambda m: m.num_timesteps < 5, "interrupt": interrupt}.get(ending, bool)))
     except KeyboardInterrupt:
         assert ending == "interrupt"
     if ending == "set_env":
         model.set_env(CountingEnv())
+    elif ending == "VecEnv used":
+        model.env.step(np.zeros(1, int))
+    elif ending == "env used":
+        env.reset()
     samples = model.learn(8, reset_num_timesteps=reset_num_timesteps).replay_buffer.sample(300)
     assert th.equal(samples.next_observations - samples.observations, samples.rewards)
     assert samples.rewards.max() == 3 and not samples.dones.any()
@@ -286,3 +292,33 @@ def test_cuda_learns_what_the_cpu_learns(space):
     options = {"prioritized_replay": True, "learning_starts": 30, "exploration_final_eps": 1}
     cpu, cuda = (small(DuelingDoubleDQN, NoiseEnv(space), device=d, **options).learn(40) for d in ("cpu", "cuda"))
     np.testing.assert_allclose(cuda.update_statistics, cpu.update_statistics, atol=0.02)
+
+
+def test_sb3s_own_buffers_end_their_trajectories_at_a_reset():
+    her = small(env=BitFlippingEnv(10, max_steps=10), replay_buffer_class=HerReplayBuffer, learning_starts=99)
+    assert her.learn(8).learn(20).replay_buffer.ep_length[:18, 0].tolist() == [8] * 8 + [10] * 10
+    options = {"replay_buffer_class": NStepReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3, "gamma": 1}}
+    samples = small(env=CountingEnv(), **options).learn(8).learn(8).replay_buffer.sample(300)
+    assert th.equal(samples.next_observations - samples.observations, samples.rewards) and not samples.dones.any()
+
+
+def test_a_final_observation_that_vec_normalize_clips_is_stored_as_it_was():
+    env = VecNormalize(make_vec_env(lambda: CountingEnv(5)), clip_obs=0.1)
+    assert small(env=env).learn(12).replay_buffer.next_observations[:10].ravel().tolist() == [1, 2, 3, 4, 5] * 2
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_predict_takes_float_images_and_reversed_views(hooked):
+    model = small(env=NoiseEnv(IMAGE))
+    if hooked:
+        model.q_net.register_forward_hook(lambda *_: None)
+    for image in (np.random.default_rng(0).normal(0, 99, IMAGE.shape)[::-1], IMAGE.sample()[::-1]):
+        expected = model.q_net(th.tensor(image.copy())[None])[0].detach()
+        np.testing.assert_allclose(model.predict_q(image), expected, atol=1e-6)
+
+
+def test_a_predict_that_a_callback_puts_in_is_used():
+    env = NoiseEnv()
+    always_two = Each(lambda model: setattr(model, "predict", lambda *_, **__: (np.array([2]), None)))
+    small(env=env, learning_starts=0).learn(20, always_two)
+    assert set(env.actions[1:]) == {2}

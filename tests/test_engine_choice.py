@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 from toys import IMAGE, VARIANTS, Each, NoiseEnv, on_torch, scripted, small, weights
@@ -192,3 +193,20 @@ assert priorities.values.tolist() == [1, 1, 0, 0] and _fill.stats.cache_path is 
     # With only the notebook locator, Numba finds nowhere to write, as in a read-only install without a home.
     environment = os.environ | {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=environment)
+
+
+def test_gradients_can_be_read_after_zero_grad():
+    model = scripted(DoubleDQN)
+    model.train(1, 8)
+    model.policy.optimizer.zero_grad()
+    model.train(1, 8)
+    assert all(parameter.grad.any() for parameter in model.q_net.parameters())
+
+
+def test_images_from_a_custom_buffer_go_to_torch():
+    class Noisy(ReplayBuffer):
+        def sample(self, *args, **kwargs):
+            samples = super().sample(*args, **kwargs)
+            return samples._replace(observations=samples.observations - 0.5)
+
+    assert "custom replay buffer" in small(env=NoiseEnv(IMAGE), replay_buffer_class=Noisy).learn(20).engine.reason

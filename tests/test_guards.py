@@ -36,6 +36,7 @@ BAD_OPTIONS = [
     ("prioritized_replay", "no"),
     ("prioritized_replay_beta", 2),
     ("policy_kwargs", {"net_arch": [64, 0]}),
+    ("replay_buffer_kwargs", {"n_steps": 3}),
 ]
 
 
@@ -154,3 +155,14 @@ def test_frames_that_are_never_shared_are_found_out_within_seconds(monkeypatch):
     with pytest.raises(MemoryError, match=r"need 0.5 GB"):
         model.learn(10**6)
     assert model.num_timesteps == 1000
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_bad_first_observation_spoils_no_statistics():
+    env = NoiseEnv()
+    model = small(env=VecNormalize(DummyVecEnv([lambda: env]))).learn(20)
+    env.observe = lambda: np.full(5, np.nan)
+    with pytest.raises(ValueError, match="Env 0 returned nan as its observation"):
+        model.learn(20)
+    del env.observe
+    assert np.isfinite(weights(model.learn(20, reset_num_timesteps=False))).all()

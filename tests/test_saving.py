@@ -158,3 +158,25 @@ def test_a_replay_of_another_shape_is_refused_at_once(path):
         small(env=make_vec_env(NoiseEnv, 4)).load_replay_buffer(path)
     with pytest.raises(ValueError, match="observation_space"):
         small(env=CountingEnv()).load_replay_buffer(path)
+
+
+def test_schedules_that_the_user_assigned_survive_loading_unless_replaced(path):
+    model = small()
+    model.exploration_schedule, model.lr_schedule = lambda _: 0.77, lambda _: 0.007
+    model.learn(20).save(path)
+    for options, expected in (({}, (0.77, 0.007)), ({"exploration_final_eps": 0.2, "learning_rate": 0.1}, (0.2, 0.1))):
+        loaded = DoubleDQN.load(path, NoiseEnv(), **options).learn(20, reset_num_timesteps=False)
+        assert (loaded.exploration_rate, loaded.policy.optimizer.param_groups[0]["lr"]) == expected
+
+
+def test_options_that_stock_dqn_lacks_do_not_stop_it(path):
+    options = {"policy_kwargs": {"net_arch": [1e1]}, "layer_norm": True}
+    small(optimize_memory_usage=True, max_grad_norm=None, **options).save(path)
+    assert DQN.load(path, NoiseEnv()).learn(20)._n_updates == 3
+    assert DoubleDQN.load(path, **options).q_net.net_arch == [10]
+
+
+def test_saving_over_a_private_file_keeps_it_private(path):
+    path.with_suffix(".zip").touch(0o600)
+    small().save(path)
+    assert path.with_suffix(".zip").stat().st_mode & 0o777 == 0o600

@@ -75,3 +75,9 @@ def test_memory_does_not_grow(monkeypatch):
 def test_stock_dqn_is_pointed_to_vanilla_dqn():
     with pytest.raises(TypeError, match="VanillaDQN"):
         small(DQN).learn(10, TargetQCallback())
+
+
+def test_rows_before_an_error_reach_the_file(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        small().learn(99, [TargetQCallback(1, tmp_path / "q.csv"), Each(lambda model: 1 / (model.num_timesteps - 21))])
+    assert pd.read_csv(tmp_path / "q.csv").timesteps.tolist() == [12, 16, 20]

@@ -126,6 +126,8 @@ def scripted(algorithm, space=VECTOR, n_actions=3, n_step=False, **options):
     buffer = {"replay_buffer_class": ScriptedBuffer, "replay_buffer_kwargs": {"n_step": n_step}}
     model = algorithm(policy_for(space), env, seed=0, device="cpu", **buffer, **options)
     model.set_logger(Logger(None, []))
+    if isinstance(model, VanillaDQN) and len(space.shape or ()) == 3:
+        model._obstacle_to_dense = lambda: "override" if model._needs_tensors() else None  # this buffer gives bytes
     generator = th.Generator().manual_seed(1)
     with th.no_grad():
         for parameter in model.policy.parameters():

@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from sb3_double_dueling.atari.blueprint import Blueprint, read_blueprint
 from sb3_double_dueling.atari.wrapper import AtariWrapper
+from sb3_double_dueling.options import as_count
 
 
 def make_native_atari_env(
@@ -42,9 +43,7 @@ def make_native_atari_env(
     :param wrapper_kwargs: Arguments for ``AtariWrapper``
     :param monitor_kwargs: Arguments for ``Monitor``
     """
-    for name, count in (("n_envs", n_envs), ("n_stack", n_stack)):
-        if not isinstance(count, int | np.integer) or count < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
+    n_envs, n_stack = as_count("n_envs", n_envs, 1), as_count("n_stack", n_stack, 1)
     ordinary = make_vec_env(
         env_id,
         n_envs,

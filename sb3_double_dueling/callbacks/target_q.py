@@ -99,6 +99,7 @@ class TargetQCallback(BaseCallback):
         self._updates_seen, self._count = self.model._n_updates, 0
         self._totals.fill(0)
         self._written_at = time.monotonic()
+        self.locals["on_exit"].callback(self.flush)  # the rows before an error are the ones that explain it
 
     def _on_step(self) -> bool:
         return True

@@ -10,13 +10,14 @@ from sb3_double_dueling.engines.torch_engine import TorchEngine
 __all__ = ["Engine", "choose_engine"]
 
 
-def choose_engine(policy: DQNPolicy, precision: str, needs_tensors: bool) -> Engine:
-    """The dense engine where it does exactly what torch would, and else the torch engine."""
-    if needs_tensors:
-        return TorchEngine(policy, precision, "an overridden compute_target")
-    if precision != "fp32":
-        return TorchEngine(policy, precision, f"the precision {precision}")
+def choose_engine(policy: DQNPolicy, precision: str, obstacle: str | None) -> Engine:
+    """The dense engine where it does exactly what torch would, and else the torch engine.
+
+    :param obstacle: the caller's own reason to use torch, if it has one
+    """
+    if obstacle or precision != "fp32":
+        return TorchEngine(policy, precision, obstacle or f"the precision {precision}")
     try:
         return DenseEngine(policy)
-    except Unsupported as obstacle:
-        return TorchEngine(policy, precision, str(obstacle))
+    except Unsupported as error:
+        return TorchEngine(policy, precision, str(error))

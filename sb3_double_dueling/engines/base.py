@@ -9,10 +9,6 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_double_dueling.learning_rule import Array
 
 
-def n_samples(observations: Any) -> int:
-    return len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
-
-
 class Engine(ABC):
     """Apart from ``predict``, the methods take and return the engine's own kind of array."""
 

@@ -12,6 +12,7 @@ from torch.optim.adam import adam
 from sb3_double_dueling.engines.adam import adam_state, is_plain_adam
 from sb3_double_dueling.engines.base import Engine
 from sb3_double_dueling.networks import NatureConvolutions
+from sb3_double_dueling.observations import copy_observations
 
 
 class TorchEngine(Engine):
@@ -62,7 +63,8 @@ class TorchEngine(Engine):
             self._policy.set_training_mode(mode)
 
     def predict(self, observations: Any) -> np.ndarray:
-        return self.to_numpy(self.online_q(obs_as_tensor(observations, self._device)))
+        # A copy, as in SB3: the caller's array may be a reversed or read-only view.
+        return self.to_numpy(self.online_q(obs_as_tensor(copy_observations(observations), self._device)))
 
     def online_q(self, observations: Any) -> th.Tensor:
         self._set_training_mode(False)

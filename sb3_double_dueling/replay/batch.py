@@ -4,13 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sb3_double_dueling.learning_rule import Array
-
-
-def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
-    """Apply a function to an array, or to each array of a Dict observation."""
-    if isinstance(observations, dict):
-        return {key: function(part) for key, part in observations.items()}
-    return function(observations)
+from sb3_double_dueling.observations import map_observations
 
 
 class Batch(NamedTuple):

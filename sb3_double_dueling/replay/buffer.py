@@ -113,7 +113,7 @@ class CompactReplayBuffer(NStepReplayBuffer):
         self.rewards[slot], self.dones[slot] = reward, done
         if self.handle_timeout_termination:
             for env, info in enumerate(infos):
-                self.timeouts[slot, env] = info.get("TimeLimit.truncated", False)
+                self.timeouts[slot, env : env + 1] = info.get("TimeLimit.truncated", False)
         if self.priorities is not None:
             self.priorities.add(slot * n_envs, n_envs)
         self.pos = (slot + 1) % self.buffer_size

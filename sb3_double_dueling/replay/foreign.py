@@ -1,14 +1,17 @@
 """Working with SB3's replay buffers and users' own."""
 
 import threading
+import warnings
 from typing import Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.her import HerReplayBuffer
 
-from sb3_double_dueling.replay.batch import Batch, map_observations
+from sb3_double_dueling.observations import map_observations
+from sb3_double_dueling.replay.batch import Batch
 from sb3_double_dueling.replay.buffer import CompactReplayBuffer
 
 STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
@@ -39,6 +42,18 @@ def sample_foreign(
     discounts = (1 - samples.dones.float()) * (gamma if discounts is None else discounts)
     actions, rewards = samples.actions.to(th.int64).reshape(-1), samples.rewards.reshape(-1)
     return Batch(samples.observations, actions, rewards, samples.next_observations, discounts.reshape(-1))
+
+
+def end_trajectories(buffer: ReplayBuffer) -> None:
+    """The envs are about to be reset, so no n-step return or relabelled goal may reach past what is stored."""
+    if isinstance(buffer, CompactReplayBuffer):
+        buffer.end_trajectories()
+    elif isinstance(buffer, HerReplayBuffer):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # it asks whether the episode really ends here
+            buffer.truncate_last_trajectory()
+    elif isinstance(buffer, NStepReplayBuffer) and buffer.size():
+        buffer.timeouts[buffer.pos - 1, buffer.dones[buffer.pos - 1] == 0] = 1
 
 
 def bytes_per_transition(buffer: ReplayBuffer) -> float:

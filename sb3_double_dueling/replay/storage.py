@@ -24,6 +24,7 @@ class FrameArray:
         self.cells = np.empty(shape[:2], dtype=object)
         observation = shape[2:]
         self.observation_bytes = math.prod(observation) * dtype.itemsize
+        self.nbytes = self.cells.size * self.observation_bytes  # as a plain array
         # Stacks grow along the first axis, or along the last of a channels-last image.
         self._stacked_last = len(observation) in (2, 3) and observation[-1] < observation[0]
         self._stored_shape = (observation[-1], *observation[:-1]) if self._stacked_last else observation
@@ -58,7 +59,9 @@ class FrameArray:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         positions, within = self._locate(index)
-        return self.join(self.cells.take(positions.ravel()).reshape(positions.shape))[within]
+        copy = self.join(self.cells.take(positions.ravel()).reshape(positions.shape))
+        copy.flags.writeable = False  # a write to it would be lost
+        return copy[within]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         positions, within = self._locate(index)

@@ -18,6 +18,7 @@ from sb3_double_dueling.episodes import (
     play_episodes,
     q_function_of,
 )
+from sb3_double_dueling.observations import n_samples
 from sb3_double_dueling.study.envs import is_atari
 from sb3_double_dueling.study.jobs import Job
 
@@ -110,7 +111,6 @@ class Scorer:
 
 def _always(action: int, n_actions: int) -> QFunction:
     def q_values(observations: Any) -> np.ndarray:
-        batch = next(iter(observations.values())) if isinstance(observations, dict) else observations
-        return np.tile(np.eye(1, n_actions, action), (len(batch), 1))
+        return np.tile(np.eye(1, n_actions, action), (n_samples(observations), 1))
 
     return q_values

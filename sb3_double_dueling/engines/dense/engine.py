@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from functools import lru_cache, partial
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from sb3_double_dueling.engines.adam import adam_state, is_plain_adam
-from sb3_double_dueling.engines.base import Engine, n_samples
+from sb3_double_dueling.engines.base import Engine
 from sb3_double_dueling.engines.dense.network import SETTINGS, Unsupported, hook_tables, read_network
+from sb3_double_dueling.observations import map_observations, n_samples
 
 #: Larger batches are predicted in pieces, so that the activations that are kept stay small.
 _PIECE_MULTIPLICATIONS = 1_000_000_000
@@ -34,7 +35,7 @@ class _Watch:
         self._children_seen = [table.copy() for table in self._children]
         self._attributes = [vars(module) for module in modules]
         self._settings = [(vars(m), name) for m in modules for name in SETTINGS if name in vars(m)]
-        self._parameters = [module._parameters.values() for module in modules if module._parameters]
+        self._parameters: list[Any] = [module._parameters.values() for module in modules if module._parameters]
         self._seen = self._look()
 
     def _look(self) -> list[Any]:
@@ -70,11 +71,17 @@ class DenseEngine(Engine):
             for online, target in zip(self._parameters, self._target.parameters(), strict=True)
         ]
 
+        from numba import config
+
+        if config.DISABLE_JIT:  # type: ignore[attr-defined]
+            raise Unsupported("NUMBA_DISABLE_JIT")
+
         from sb3_double_dueling.engines.dense.passes import ForwardPass
 
         self._online_pass = lru_cache(8)(partial(ForwardPass, self._network))
         self._target_pass = lru_cache(2)(partial(ForwardPass, target_network))
         self._piece = max(1, min(_MAX_PIECE, _PIECE_MULTIPLICATIONS // self._network.multiplications))
+        self._takes_bytes = len(self._network.input_shape) > 1
         self._learning_pass: Any = None
         self._learning_samples = 0
         self._state_tables: list[Iterable[th.Tensor]] = []
@@ -123,16 +130,15 @@ class DenseEngine(Engine):
 
     def predict(self, observations: Any) -> np.ndarray:
         samples = n_samples(observations)
+        if self._takes_bytes and observations.dtype != np.uint8:  # such as frames with noise added
+            with th.no_grad():
+                return self._online(th.from_numpy(observations.astype(np.float32))).numpy()
         if 0 < samples <= self._piece:
-            with self._lock:
-                return self._online_pass(samples)(observations)
+            return self.online_q(observations)
         q_values = np.empty((samples, self._online.action_space.n), np.float32)
         for first in range(0, samples, self._piece):
             piece = slice(first, first + self._piece)
-            is_dict = isinstance(observations, dict)
-            q_values[piece] = self.online_q(
-                {key: part[piece] for key, part in observations.items()} if is_dict else observations[piece]
-            )
+            q_values[piece] = self.online_q(map_observations(itemgetter(piece), observations))
         return q_values
 
     def online_q(self, observations: Any) -> np.ndarray:

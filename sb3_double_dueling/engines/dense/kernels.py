@@ -10,6 +10,7 @@ from sb3_double_dueling.jit import kernel
 f32 = np.float32
 ZERO, HALF, ONE = f32(0), f32(0.5), f32(1)
 LEAKY_RELU, ELU, TANH, SIGMOID, SILU, GELU = range(6)
+N_SETTINGS = 7
 
 
 @kernel
@@ -231,16 +232,18 @@ def add_squares(address: int, size: int, total: int) -> None:
 
 
 @kernel
-def adam(parameter: int, gradient: int, average: int, square: int, size: int, step: int, settings: int) -> None:
+def adam(
+    parameter: int, gradient: int, average: int, square: int, size: int, step: int, settings: int, n_parts: int
+) -> None:
     """Clip the gradient and take torch's Adam step. ``step`` already counts this one.
 
     :param settings: float64: largest gradient norm, learning rate, the betas, eps, L2 penalty, decoupled weight
-        decay, and the gradient's sum of squares in eight parts
+        decay, and the gradient's sum of squares in ``n_parts`` parts
     """
     weights, slopes, means, squares = floats(parameter), floats(gradient), floats(average), floats(square)
     values, count = doubles(settings), np.float64(floats(step)[0])
     squared_norm = 0.0
-    for part in range(7, 15):
+    for part in range(N_SETTINGS, N_SETTINGS + n_parts):
         squared_norm += values[part]
     clip = f32(min(values[0] / (math.sqrt(squared_norm) + 1e-6), 1.0)) if values[0] < np.inf else ONE
     learning_rate, beta1, beta2 = values[1], values[2], values[3]

@@ -8,17 +8,8 @@ import torch as th
 from torch import nn
 
 from sb3_double_dueling.engines.dense import kernels, product
-from sb3_double_dueling.engines.dense.network import Network
+from sb3_double_dueling.engines.dense.network import ACTIVATIONS, Network
 from sb3_double_dueling.engines.dense.tape import Matrix, Tape, allocate
-
-_ACTIVATIONS = {
-    nn.LeakyReLU: kernels.LEAKY_RELU,
-    nn.ELU: kernels.ELU,
-    nn.Tanh: kernels.TANH,
-    nn.Sigmoid: kernels.SIGMOID,
-    nn.SiLU: kernels.SILU,
-    nn.GELU: kernels.GELU,
-}
 
 
 def memory_of(tensor: Any) -> np.ndarray:
@@ -209,7 +200,7 @@ class Recording:
         else:
             backward, kept = kernels.multiply, allocate(values.size)
             kind, setting = (
-                _ACTIVATIONS[type(layer)],
+                ACTIVATIONS.index(type(layer)),
                 getattr(layer, "negative_slope", getattr(layer, "alpha", 0)),
             )
             self.forward.call(kernels.activate, values, kept, values.size, kind, real=setting)

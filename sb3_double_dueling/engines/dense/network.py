@@ -13,8 +13,9 @@ from torch import nn
 
 from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork
 
-_ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU)
-_LETTERS = {nn.Conv2d: "C", nn.Flatten: "F", nn.Linear: "L", nn.LayerNorm: "N"} | dict.fromkeys(_ACTIVATIONS, "a")
+#: An activation's place here is its ``kind`` in ``kernels.activate``.
+ACTIVATIONS = (nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU, nn.ReLU)
+_LETTERS = {nn.Conv2d: "C", nn.Flatten: "F", nn.Linear: "L", nn.LayerNorm: "N"} | dict.fromkeys(ACTIVATIONS, "a")
 _DENSE = "(LN?a?)"
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _METHODS = ("forward", "extract_features", "value_and_advantages")

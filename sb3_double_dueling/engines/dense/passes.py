@@ -11,6 +11,7 @@ import torch as th
 from sb3_double_dueling.engines.dense import kernels
 from sb3_double_dueling.engines.dense.crew import MAX_THREADS, Job
 from sb3_double_dueling.engines.dense.inputs import make_writer
+from sb3_double_dueling.engines.dense.kernels import N_SETTINGS
 from sb3_double_dueling.engines.dense.layers import Recording, memory_of
 from sb3_double_dueling.engines.dense.network import Network
 from sb3_double_dueling.engines.dense.product import SCRATCH_FLOATS
@@ -58,15 +59,16 @@ class LearningPass(ForwardPass):
         self._gradients: list[dict[th.Tensor, np.ndarray]] = []
         super().__init__(network, samples)
         self._actions, self._slopes = np.zeros(samples, np.int64), np.zeros(samples, np.float32)
-        self._settings = np.zeros(7 + MAX_THREADS)
+        self._settings = np.zeros(N_SETTINGS + MAX_THREADS)
         backward, add_up, step = ([Tape(allocate(SCRATCH_FLOATS)) for _ in self._shards] for _ in range(3))
         for tape, recording, shard in zip(backward, self._recordings, self._shards, strict=True):
             q = recording.q
             tape.call(kernels.spread_slopes, q.gradient, self._actions[shard], self._slopes[shard], *q.values.shape)
             tape.extend(recording.backward)
-        backward[0].call(kernels.clear, self._settings[7:], 2 * MAX_THREADS)
+        backward[0].call(kernels.clear, self._settings[N_SETTINGS:], 2 * MAX_THREADS)
         for parameter, state in adam_state.items():
             self._record_optimizer(parameter, state, add_up, step)
+        self._shown_gradient: th.Tensor | None = th.empty(0)
         self._step = Job(backward, add_up, step)
 
     def _record(self, network: Network, inputs: np.ndarray) -> Recording:
@@ -82,7 +84,6 @@ class LearningPass(ForwardPass):
             memory_of, (parameter, state["exp_avg"], state["exp_avg_sq"], state["step"])
         )
         factors = [r.outer_products[parameter] for r in self._recordings if parameter in r.outer_products]
-        parameter.grad = th.from_numpy(total)
         add_up[0].call(kernels.count_step, count)
         for thread, rows in enumerate(_split(len(total), len(self._shards))):
             tape, own = add_up[thread], total[rows]
@@ -93,13 +94,17 @@ class LearningPass(ForwardPass):
             else:
                 for other in others:
                     tape.call(kernels.add, own, other[rows], own.size, real=1.0)
-            tape.call(kernels.add_squares, own, own.size, self._settings[7 + thread :])
+            tape.call(kernels.add_squares, own, own.size, self._settings[N_SETTINGS + thread :])
             arrays = (weights[rows], own, means[rows], squares[rows])
-            step[thread].call(kernels.adam, *arrays, own.size, count, self._settings)
+            step[thread].call(kernels.adam, *arrays, own.size, count, self._settings, len(self._shards))
 
     def step(self, actions: np.ndarray, slopes: np.ndarray, max_grad_norm: float | None, group: dict) -> None:
         """Backpropagate ``slopes`` from the taken actions, clip, and step with the Adam settings in ``group``."""
         self._actions[:], self._slopes[:] = actions, slopes
         decay = (0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0)
-        self._settings[:7] = (max_grad_norm or math.inf, group["lr"], *group["betas"], group["eps"], *decay)
+        self._settings[:N_SETTINGS] = (max_grad_norm or math.inf, group["lr"], *group["betas"], group["eps"], *decay)
         self._step.run()
+        if self._parameters[0].grad is not self._shown_gradient:  # at first, and after `zero_grad`
+            for parameter, gradient in self._gradients[0].items():
+                parameter.grad = th.from_numpy(gradient)
+            self._shown_gradient = self._parameters[0].grad

@@ -89,7 +89,7 @@ def replay(table: int, n_calls: int) -> None:
         elif code == 19:
             kernels.add_squares(*given[:3])
         elif code == 20:
-            kernels.adam(*given[:7])
+            kernels.adam(*given)
         elif code == 21:
             kernels.count_step(*given[:1])
 
