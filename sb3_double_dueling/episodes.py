@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
@@ -47,6 +48,17 @@ class Episode:
             return False
         self.cut = bool(truncated or not ended)
         return True
+
+
+def monitored_rewards(env: VecEnv) -> list[list[float]]:
+    """
+    The list that each env's ``Monitor`` fills during the present game, for the envs in this process.
+
+    Unlike ``info["episode"]``, it also gives the score of a game that an outer wrapper ends.
+    """
+    # Not get_attr: an outer wrapper may have "rewards" of its own.
+    monitors = [unwrap_wrapper(member, Monitor) for member in getattr(env.unwrapped, "envs", [])]
+    return [monitor.rewards for monitor in monitors if isinstance(monitor, Monitor)]
 
 
 @dataclass
@@ -113,10 +125,8 @@ def _start_games(table: _Table, seeds: Sequence[np.random.SeedSequence]) -> list
     table.observations = table.env.reset()
     table.games = {position: (Episode(), rng) for position, rng in enumerate(generators)}
     episodes = [episode for episode, _ in table.games.values()]
-    if table.env.env_is_wrapped(Monitor)[0]:
-        # The lists that the monitors fill: info["episode"] is absent when an outer wrapper ends a game.
-        for episode, env_rewards in zip(episodes, table.env.get_attr("rewards"), strict=False):
-            episode.env_rewards = env_rewards
+    for episode, env_rewards in zip(episodes, monitored_rewards(table.env), strict=False):
+        episode.env_rewards = env_rewards
     return episodes
 
 

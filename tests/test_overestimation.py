@@ -220,13 +220,15 @@ def test_csv_and_logger_and_a_continued_run(tmp_path):
 
 
 def test_mistakes_are_refused_before_training():
-
-    env = Corridor()
+    env, more_actions, wider = Corridor(), Corridor(), Corridor()
+    more_actions.action_space, wider.observation_space = spaces.Discrete(3), spaces.Box(0, 1, (4,))
     cases = [
         (dqn_that_predicts(0, 0.9), None, "eval_env must be an env"),
         (dqn_that_predicts(0, 0.9, env), env, "is the training env"),
         (dqn_that_predicts(0, 0.9, ClipRewardEnv(Corridor())), env, "ClipRewardEnv"),
         (dqn_that_predicts(0, 0.9, VecNormalize(vec(Corridor()))), env, "VecNormalize"),
+        (dqn_that_predicts(0, 0.9), more_actions, "eval_env has the actions"),
+        (dqn_that_predicts(0, 0.9), wider, "eval_env's observations"),
         (PPO("MlpPolicy", Corridor()), env, "no Q-network"),
     ]
     for model, eval_env, message in cases:
@@ -235,3 +237,12 @@ def test_mistakes_are_refused_before_training():
         assert model.num_timesteps == 0
     with pytest.raises(ValueError, match="eval_freq"):
         OverestimationCallback(env, eval_freq=0)
+    with pytest.raises(ValueError, match="seed"):
+        OverestimationCallback(env, seed=None)
+
+
+def test_an_atari_eval_env_may_keep_its_channels_last():
+    training, evaluation = (make_atari_env("PongNoFrameskip-v4") for _ in range(2))
+    callback = OverestimationCallback(evaluation)
+    callback.init_callback(DuelingDoubleDQN("CnnPolicy", training, buffer_size=100))
+    assert callback.model.observation_space.shape != evaluation.observation_space.shape

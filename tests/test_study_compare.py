@@ -23,6 +23,7 @@ from sb3_double_dueling.study import compare, reporting, scoring
 from sb3_double_dueling.study.envs import find_env, human_scale
 from sb3_double_dueling.study.options import Options
 from sb3_double_dueling.study.plan import build_experiments
+from sb3_double_dueling.study.run import run_job
 
 TESTS = Path(__file__).parent
 SETTINGS = """
@@ -214,6 +215,7 @@ def test_a_killed_run_continues_from_its_checkpoint(tmp_path, capsys, how):
         ("--env LunarLandr-v3", "Did you mean 'LunarLander-v3'"),
         ("--env Pendulum-v1", "DQN needs discrete actions"),
         ("--gym-packages no_such_envs", "'no_such_envs' cannot be imported"),
+        ("--gym-packages ./my_envs.py", "'./my_envs.py' cannot be imported"),
         ("--env-kwargs gravty:1", "gravty"),
         ("--algos ppo", "there is no 'ppo'"),
         ("--algos dqn --hyperparams gamma:0.9", "vanilla_dqn is the DQN that takes them"),
@@ -338,6 +340,42 @@ def test_the_score_is_unclipped_when_a_wrapper_ends_the_episode():
     with job.scratch_experiment() as (manager, model, _):
         model.predict_q = lambda observations: observations
         assert [row["score"] for row in scoring.Scorer(job, manager, model).final_episodes()] == [30] * 3
+
+
+class KeepsItsOwnRewards(gym.Wrapper):
+    rewards = (-1.0,)
+
+
+def test_the_score_ignores_a_wrappers_own_list_of_rewards():
+    job = job_for("Guess-v0", hyperparams={"env_wrapper": f"{__name__}.KeepsItsOwnRewards"})
+    with job.scratch_experiment() as (manager, model, _):
+        model.predict_q = lambda observations: observations
+        assert [row["score"] for row in scoring.Scorer(job, manager, model).final_episodes()] == [5] * 3
+
+
+def test_the_training_curve_counts_episodes_that_a_wrapper_ends(tmp_path):
+    wrapper = [{"gymnasium.wrappers.TimeLimit": {"max_episode_steps": 20}}]
+    job = job_for("CartPole-v1", hyperparams={"env_wrapper": wrapper, "learning_starts": 1000})
+    run_job(job, tmp_path, lambda event: True)
+    # CartPole pays 1 a step, so the scores add up to all the steps but those of the last episode.
+    assert 980 < pd.read_csv(tmp_path / "training.csv").score_sum.sum() <= 1000
+
+
+def test_the_training_curve_has_whole_atari_games(tmp_path):
+    job = job_for("ALE/Breakout-v5", eval_episodes=1, env_kwargs={"max_num_frames_per_episode": 1000})
+    run_job(job, tmp_path, lambda event: True)
+    games = pd.concat(pd.read_csv(path, skiprows=1) for path in tmp_path.glob("*.monitor.csv"))
+    totals = pd.read_csv(tmp_path / "training.csv").sum()
+    assert (totals.n_episodes, totals.score_sum) == (len(games), games.r.sum()) and len(games) > 0
+
+
+def test_a_sweep_of_envs_cannot_join_baselines_that_played_another(tmp_path, capsys):
+    common = ["compare", "--env", "Guess-v0", "--seeds", "1", "-n", "8", "--out", str(tmp_path), "--jobs", "1"]
+    common += ["--gym-packages", "study_envs"]
+    assert main([*common, "--algos", "dqn"]) == 0
+    for algo in ("ddqn", "dqn"):
+        assert main([*common, "--algos", algo, "--sweep", "env_kwargs=dict(prize=10),dict(prize=20)"]) == 2
+    assert "cannot join a sweep of env_kwargs" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 from sb3_double_dueling.cli import main
-from sb3_double_dueling.study import report, reporting
+from sb3_double_dueling.study import report, reporting, tables
 from sb3_double_dueling.study.algos import BASELINES, VARIANTS
 from sb3_double_dueling.study.figures import across_seeds, draw_figures
 from sb3_double_dueling.study.results import read_results
@@ -31,7 +31,7 @@ def write_run(folder, algo, score, *, timesteps=STEPS, status="finished", left_o
     folder.mkdir(parents=True)
     steps = np.linspace(timesteps / 50, timesteps, 50).astype(int)
     rising = score * steps / timesteps
-    tables = {
+    logs = {
         "final_scores.csv": {"score": [score - 1, score + 1], "capped": 0},
         "evaluations.csv": {
             "timesteps": steps,
@@ -51,8 +51,8 @@ def write_run(folder, algo, score, *, timesteps=STEPS, status="finished", left_o
         },
     }
     if algo in VARIANTS:
-        tables["target_q.csv"] = {"timesteps": steps, "mean_target_q": rising, "loss": 1e6 / steps}
-    for name, columns in tables.items():
+        logs["target_q.csv"] = {"timesteps": steps, "mean_target_q": rising, "loss": 1e6 / steps}
+    for name, columns in logs.items():
         pd.DataFrame(columns).to_csv(folder / name, index=False)
     defaults = {
         "format_version": 1,
@@ -65,7 +65,7 @@ def write_run(folder, algo, score, *, timesteps=STEPS, status="finished", left_o
         "training_seconds": 30,
         "weights_sha256": str(folder),
         "versions": {"torch": "2"},
-        "file_sizes": {name: (folder / name).stat().st_size for name in tables},
+        "file_sizes": {name: (folder / name).stat().st_size for name in logs},
     }
     (folder / "run.json").write_text(json.dumps(defaults | record))
 
@@ -267,3 +267,35 @@ def test_a_folder_that_is_no_study(tmp_path, capsys, content, message):
         (tmp_path / "study.json").write_text(content)
     assert main(["report", str(tmp_path)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_latex_prints_the_signs_that_its_default_font_lacks():
+    latex = tables.to_latex(pd.DataFrame({"Setting": ["rule=a<b|c>d"]}))
+    assert r"rule=a\textless{}b\textbar{}c\textgreater{}d" in latex
+
+
+def test_a_narrow_interval_does_not_read_as_no_spread(tmp_path, no_figures):
+    report(write_study(tmp_path, {"": {"ddqn": [499.7, 499.8, 499.9], "dqn": [500] * 3}}), verbose=False)
+    markdown = (tmp_path / "summary.md").read_text()
+    assert "499.8 [499.6, 500.0]" in markdown and "500 [500, 500]" in markdown
+
+
+def test_terminal_codes_in_an_error_reach_neither_terminal_nor_page(tmp_path, no_figures, capsys):
+    changes = {("ddqn", 1): {"status": "failed", "errors": ["Error: \x1b[31mno licence\x1b[0m\x1b[2J"]}}
+    report(write_study(tmp_path, {"": {"ddqn": [1]}}, changes))
+    for text in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
+        assert "Error: no licence" in text and "\x1b" not in text
+
+
+@pytest.mark.parametrize(("intervals", "is_the_cause"), [((10, 100), True), ((10, 10), False), ((10**7, 10**8), False)])
+def test_train_freq_is_blamed_for_identical_weights_only_if_it_is_the_cause(
+    tmp_path, no_figures, intervals, is_the_cause
+):
+    settings = {
+        f"target_update_interval={interval}, a={a}": {"target_update_interval": interval, "train_freq": 256}
+        for a, interval in enumerate(intervals)
+    }
+    scores = {setting: {"ddqn": [1]} for setting in settings}
+    write_study(tmp_path, scores, {("ddqn", 1): {"weights_sha256": "same"}}, settings=settings)
+    (note,) = report(tmp_path, verbose=False).notes
+    assert "are the same experiment" in note and ("train_freq" in note) == is_the_cause

@@ -151,7 +151,7 @@ class OverestimationCallback(BaseCallback):
         self.n_eval_episodes = as_count("n_eval_episodes", n_eval_episodes, 1)
         self.csv_path = csv_path
         self.max_steps = as_count("max_steps", max_steps, 1)
-        self.seed = seed
+        self.seed = as_count("seed", seed, 0)
         self.history: list[Overestimation] = []
 
     def _init_callback(self) -> None:
@@ -169,7 +169,13 @@ class OverestimationCallback(BaseCallback):
                 )
         # Fail now, not at the first measurement.
         with normalized_as_in_training(self.model, self._env):
-            q_function_of(self.model)
+            q_function = q_function_of(self.model)
+        if self._env.action_space != self.model.action_space:
+            raise ValueError(f"eval_env has the actions {self._env.action_space}, not {self.model.action_space}")
+        try:
+            q_function(self._env.observation_space.sample())
+        except ValueError as error:
+            raise ValueError(f"eval_env's observations do not fit the model: wrap both envs alike. {error}") from error
 
     def _on_training_start(self) -> None:
         if self.csv_path is not None and self.num_timesteps > 0 and Path(self.csv_path).exists():

@@ -20,8 +20,9 @@ def find_env(env_id: str, gym_packages: Sequence[str]) -> EnvSpec:
     for package in gym_packages:
         try:
             importlib.import_module(package)
-        except ImportError as error:
-            raise StudyError(f"--gym-packages: '{package}' cannot be imported: {error}") from error
+        except Exception as error:  # A user's module can raise anything.
+            hint = "Give a module's name, such as my_envs. " * ("/" in package or package.endswith(".py"))
+            raise StudyError(f"--gym-packages: '{package}' cannot be imported. {hint}{error!r}") from error
     if env_id not in gym.registry and not _same_name(env_id):
         importlib.import_module("rl_zoo3.import_envs")  # Registers more envs, but loads torch.
     if env_id in gym.registry:

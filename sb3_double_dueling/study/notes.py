@@ -137,7 +137,7 @@ def _same_experiments(results: Results) -> Iterator[str]:
             f"{' and '.join(settings)} are the same experiment: they gave identical weights in every "
             "pair of unbroken runs, so they are not separate evidence."
             + " The weights change only once every train_freq steps, so shorter target intervals act alike."
-            * any("target_update_interval" in setting for setting in settings)
+            * _intervals_act_alike([results.study["settings"][setting] for setting in settings])
         )
     for setting, group in finished.groupby("setting", sort=False):
         for algos in _identical_groups(group, "algo", "setting"):
@@ -146,6 +146,17 @@ def _same_experiments(results: Results) -> Iterator[str]:
                 f"{f' at {setting}' if setting else ''}: the Double target never chose another action, "
                 "as when the target network is copied before every update. One curve hides the other."
             )
+
+
+def _intervals_act_alike(blocks: list[dict[str, Any]]) -> bool:
+    """Whether the target intervals differ, but each copies the network between any two rounds of updates."""
+    intervals = [block.get("target_update_interval") for block in blocks]
+    return len(set(intervals)) > 1 and all(
+        interval
+        and isinstance(block.get("train_freq"), int)
+        and interval <= block["train_freq"] * block.get("n_envs", 1)
+        for interval, block in zip(intervals, blocks, strict=True)
+    )
 
 
 def _identical_groups(runs: pd.DataFrame, compared: str, held: str) -> list[list[str]]:

@@ -78,8 +78,6 @@ def build_experiments(spec: EnvSpec, options: Options) -> Experiments:
             experiments.settings[setting] = check(algo, setting, {**options.hyperparams, **point, **given}, conf_file)
 
     for algo in filter(BASELINES.__contains__, options.algos):
-        if "env_kwargs" in options.sweep:
-            raise StudyError(f"{algo} is run once, outside the sweep, so it cannot join a sweep of env_kwargs.")
         env_kwargs = next(iter(experiments.settings.values())).settings.get("env_kwargs", {})
         if is_atari(spec):
             env_kwargs = env_kwargs | {"frameskip": 1}  # Else SB3's wrapper would skip on top of the env.
@@ -122,6 +120,8 @@ def make_plan(options: Options, experiments: Experiments, folder: Path) -> Plan:
     if (folder / files.STUDY).exists():
         study = _merged(files.read_study(folder), study, folder)
     wanted = {*options.algos, *(run["algo"] for run in study["runs"])}
+    if "env_kwargs" in options.sweep and wanted & BASELINES.keys():
+        raise StudyError("A baseline is run once, outside the sweep, so it cannot join a sweep of env_kwargs.")
     if not wanted & VARIANTS.keys() and (options.sweep or options.hyperparams or options.conf_file != "default"):
         raise StudyError(
             "Baselines use the zoo's own settings, so sweep, hyperparams and conf_file would do nothing. "

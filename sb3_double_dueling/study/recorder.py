@@ -8,6 +8,7 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_double_dueling.episodes import monitored_rewards
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.jobs import Job
 from sb3_double_dueling.study.scoring import Scorer
@@ -59,6 +60,7 @@ class Recorder(BaseCallback):
         self._next_row = self._next_multiple(TRAINING_ROWS)
         self._next_evaluation = self._next_multiple(self._job.n_evaluations)
         self._normalize = self.model.get_vec_normalize_env()
+        self._games = monitored_rewards(self.training_env)
 
     def _next_multiple(self, n_parts: int) -> int:
         """The first step after this one that ends one of ``n_parts`` equal parts of the run."""
@@ -67,9 +69,10 @@ class Recorder(BaseCallback):
     def _on_step(self) -> bool:
         rewards = self.locals["rewards"] if self._normalize is None else self._normalize.get_original_reward()
         self._totals["cumulative_reward"] += sum(rewards.tolist())
-        for info in self.locals["infos"]:
-            if "episode" in info:
-                self._scores.append(float(info["episode"]["r"]))
+        if self.locals["dones"].any():
+            # A monitor starts a new list with each game, and not with each life.
+            before, self._games = self._games, monitored_rewards(self.training_env)
+            self._scores += [sum(old) for old, new in zip(before, self._games, strict=True) if old is not new]
         if self.num_timesteps >= self._next_row:
             self._add_training_row()
         return True

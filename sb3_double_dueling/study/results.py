@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from rich.text import Text
 
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.algos import ALGOS, BASELINES
@@ -94,10 +95,9 @@ def _read_run(results: Results, name: str, algo: str) -> dict[str, Any]:
     folder = results.folder / name
     try:
         record = files.read_record(folder)
-        errors = record.get("errors", [])
         row = {key: record.get(key) for key in _RECORDED} | {
-            "n_failures": len(errors),
-            "error": "".join(errors[-1:]),
+            "n_failures": len(record.get("errors", [])),
+            "error": _last_error(record),
         }
         if record["status"] != "finished":
             return row | {"status": "failed" if record["status"] == "failed" else "unfinished"}
@@ -124,6 +124,11 @@ def _read_run(results: Results, name: str, algo: str) -> dict[str, Any]:
     }
 
 
+def _last_error(record: dict[str, Any]) -> str:
+    """Without the terminal codes that some libraries put in their messages."""
+    return Text.from_ansi("".join(record.get("errors", [])[-1:])).plain
+
+
 def _read_csv(path: Path, columns: list[str], record: dict[str, Any]) -> pd.DataFrame:
     # A file cut short, as by an interrupted copy, would still parse.
     if path.stat().st_size != record["file_sizes"][path.name]:
@@ -137,7 +142,7 @@ def _read_references(results: Results) -> list[tuple[Any, ...]]:
         try:
             record = files.read_record(results.folder / name)
             if record["status"] != "finished":
-                raise ValueError("".join(record.get("errors", [])[-1:]) or "it has not run yet")
+                raise ValueError(_last_error(record) or "it has not run yet")
         except ValueError as error:
             results.problems.append(f"The random policy's score is missing: {error}")
             continue

@@ -89,6 +89,8 @@ class Scorer:
             episodes = play_episodes(q_function, envs, n_episodes, seed=seed, epsilon=epsilon)
         rows = []
         for episode in episodes:
+            if not episode.env_rewards:
+                raise ValueError("Scores are read from each env's Monitor, which a vec_env_wrapper has replaced")
             score = sum(episode.env_rewards)
             if not np.isfinite(score):
                 raise ValueError(f"An evaluation episode scored {score}: the env gave a reward that is not finite")

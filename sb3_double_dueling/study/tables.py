@@ -8,6 +8,8 @@ import pandas as pd
 from sb3_double_dueling.study.statistics import MAX_SEEDS
 
 MISSING = "-"
+# pandas leaves these alone, and LaTeX's default font has other signs in their places.
+_LATEX_SIGNS = str.maketrans({"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"})
 
 
 def summary_cells(summary: pd.DataFrame) -> pd.DataFrame:
@@ -75,17 +77,21 @@ def to_latex(cells: pd.DataFrame) -> str:
     """A ``tabular`` that needs the booktabs package."""
     alignment = "".join("l" if is_text(name) else "r" for name in cells.columns)
     latex = cells.to_latex(index=False, escape=True, column_format=alignment)
+    latex = latex.translate(_LATEX_SIGNS)
     return re.sub(r"(?<=[ \[])-(?=\d)", "$-$", latex)
 
 
 def _interval(value: float, low: float = math.nan, high: float = math.nan, signed: bool = False) -> str:
-    """A number and its interval, to three digits of the largest."""
+    """A number and its interval, to three digits of the largest, or up to six to tell the ends apart."""
     if math.isnan(value):
         return MISSING
     largest = abs(value) if math.isnan(low) else max(abs(low), abs(high))
     exponent = math.floor(math.log10(largest)) if 0 < largest < math.inf else 2
+    decimals = max(2 - exponent, 0)
+    if 1e-5 * largest < high - low < math.inf:
+        decimals = max(decimals, -math.floor(math.log10(high - low)))
     # No thousands separator, which would blur the comma between the two ends.
-    style = f".{max(2 - exponent, 0)}f" if -5 < exponent < 7 else ".2e"
+    style = f".{decimals}f" if -5 < exponent < 7 else ".2e"
     text = f"{value:{'+' if signed else ''}{style}}"
     return text if math.isnan(low) else f"{text} [{low:{style}}, {high:{style}}]"
 
