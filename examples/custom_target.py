@@ -9,8 +9,8 @@ from sb3_double_dueling.learning_rule import td_target
 
 
 class ClippedDoubleDQN(DoubleDQN):
-    def compute_target(self, batch, online_q, target_q):
-        online, target = online_q(batch.next_observations), target_q(batch.next_observations)
+    def compute_target(self, batch, networks):
+        online, target = networks.online_and_target_q(batch.next_observations)
         return td_target(batch.rewards, batch.discounts, selector=online, evaluator=th.minimum(online, target))
 
 

@@ -16,25 +16,22 @@ default: &default
   learning_starts: 1000
   train_freq: 16
   gradient_steps: 8
-  target_update_interval: 250
+  target_update_interval: 100
   exploration_fraction: 0.15
   exploration_final_eps: 0.02
 
 LunarLander-v3:
   <<: *default
-  n_timesteps: 100_000
-  learning_rate: lin_2e-3
-  n_steps: 10
-  gamma: 0.995
-  batch_size: 128
+  n_steps: 5
 
 CartPole-v1:
   <<: *default
   n_timesteps: 50_000
+  target_update_interval: 250
 
 Acrobot-v1:
   <<: *default
-  n_timesteps: 100_000
+  n_timesteps: 150_000
 
 MountainCar-v0:
   <<: *default
@@ -42,6 +39,7 @@ MountainCar-v0:
   learning_rate: lin_4e-3
   n_steps: 5
   batch_size: 128
+  target_update_interval: 250
   exploration_fraction: 0.2
 
 atari:

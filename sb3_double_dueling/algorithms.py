@@ -1,20 +1,19 @@
 """The four DQN variants: one update, two targets, two networks."""
 
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_double_dueling.agent import Agent
+from sb3_double_dueling.engines import Networks
 from sb3_double_dueling.guards import DivergenceError
 from sb3_double_dueling.learning_rule import LOSSES, Array, action_values, td_target
 from sb3_double_dueling.options import warn_if_double_is_void
 from sb3_double_dueling.policies import DuelingCnnPolicy, DuelingMlpPolicy, DuelingMultiInputPolicy
 from sb3_double_dueling.replay import Batch
 
-QFunction = Callable[[Any], Array]
 #: The columns of ``update_statistics``, and the keys that are logged under ``train/``.
 STATISTICS = ("mean_target_q", "mean_q", "td_error", "loss")
 _LOG_KEYS = [f"train/{name}" for name in STATISTICS]
@@ -34,14 +33,13 @@ class VanillaDQN(Agent):
     :param precision: ``"fp32"``, or ``"bf16"`` for the network's passes; weights and targets stay float32
     """
 
-    def compute_target(self, batch: Batch, online_q: QFunction, target_q: QFunction) -> Array:
+    def compute_target(self, batch: Batch, networks: Networks) -> Array:
         """The TD target of each transition. Override this for another target; it then receives torch tensors.
 
-        :param online_q: observations to the online network's Q-values, in evaluation mode, without gradients
-        :param target_q: the same for the target network
+        :param networks: has ``online_q``, ``target_q`` and ``online_and_target_q``, each a function of observations
         :return: an array of shape ``(batch,)``
         """
-        next_q = target_q(batch.next_observations)
+        next_q = networks.target_q(batch.next_observations)
         return td_target(batch.rewards, batch.discounts, selector=next_q, evaluator=next_q)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
@@ -50,9 +48,8 @@ class VanillaDQN(Agent):
         engine, loss = self._learning_engine(), LOSSES[self.loss]
         self._update_learning_rate(self.policy.optimizer)
         rows: list[Array] = []
-        for _ in range(gradient_steps):
-            batch, positions = self._sample_batch(batch_size, engine)
-            targets = self.compute_target(batch, engine.online_q, engine.target_q)
+        for batch, positions in self._batches(gradient_steps, batch_size, engine):
+            targets = self.compute_target(batch, engine)
             q = action_values(engine.forward(batch.observations), batch.actions)
             if targets.shape != q.shape:
                 raise ValueError(f"compute_target must return the shape {tuple(q.shape)}, not {tuple(targets.shape)}.")
@@ -86,9 +83,9 @@ class VanillaDQN(Agent):
 class DoubleDQN(VanillaDQN):
     """Double DQN (van Hasselt, Guez and Silver 2016): the online network selects, the target network evaluates."""
 
-    def compute_target(self, batch: Batch, online_q: QFunction, target_q: QFunction) -> Array:
-        states = batch.next_observations
-        return td_target(batch.rewards, batch.discounts, selector=online_q(states), evaluator=target_q(states))
+    def compute_target(self, batch: Batch, networks: Networks) -> Array:
+        online, target = networks.online_and_target_q(batch.next_observations)
+        return td_target(batch.rewards, batch.discounts, selector=online, evaluator=target)
 
     def _prepare_to_learn(self) -> None:
         super()._prepare_to_learn()

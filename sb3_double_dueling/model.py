@@ -5,7 +5,7 @@ import difflib
 import inspect
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, ClassVar, TypeVar
 
@@ -31,6 +31,7 @@ from sb3_double_dueling.saved_files import File
 from sb3_double_dueling.single_env import SingleVecEnv
 
 SelfModel = TypeVar("SelfModel", bound="Model")
+_BYTES_A_DRAW = 200_000
 #: What each of SB3's schedules is built from.
 _SCHEDULE_SETTINGS = {
     "lr_schedule": {"learning_rate"},
@@ -209,17 +210,28 @@ class Model(DQN):
         """From 0 to 1 over the run that began the schedules. Continuing that run does not stretch them."""
         return self.num_timesteps / max(self._schedule_steps, 1)
 
-    def _sample_batch(self, batch_size: int, engine: Engine) -> tuple[Batch, np.ndarray | None]:
-        """A batch in the engine's arrays, and where it lies in the default buffer."""
+    def _batches(self, count: int, batch_size: int, engine: Engine) -> Iterator[tuple[Batch, np.ndarray | None]]:
+        """Batches in the engine's arrays, each with its positions in the buffer if it is prioritized."""
         buffer, normalizer, stream = self.replay_buffer, self._vec_normalize_env, self._streams["replay"]
         if not self._draws_directly():
-            batch = foreign.sample_foreign(buffer, batch_size, normalizer, self.gamma, stream)
-            return engine.from_torch(batch), None
-        beta = self.prioritized_replay_beta + (1 - self.prioritized_replay_beta) * min(self._schedule_progress(), 1)
-        if self.prioritized_replay:
+            for _ in range(count):
+                yield (
+                    engine.from_torch(foreign.sample_foreign(buffer, batch_size, normalizer, self.gamma, stream)),
+                    None,
+                )
+        elif self.prioritized_replay:
+            beta = self.prioritized_replay_beta + (1 - self.prioritized_replay_beta) * min(self._schedule_progress(), 1)
             self.logger.record("train/prioritized_replay_beta", beta)
-        batch, positions = buffer.draw(stream.random(batch_size), normalizer, beta)
-        return engine.from_numpy(batch), positions
+            for _ in range(count):
+                batch, positions = buffer.draw(stream.random(batch_size), normalizer, beta)
+                yield engine.from_numpy(batch), positions
+        else:
+            # Uniform batches do not depend on the updates between them, so small ones are drawn together.
+            together = 1 if count == 1 else max(1, int(_BYTES_A_DRAW / (batch_size * buffer.bytes_per_transition())))
+            for done in range(0, count, together):
+                drawn = buffer.draw(stream.random(min(together, count - done) * batch_size), normalizer, 1)[0]
+                for batch in engine.from_numpy(drawn).split(batch_size):
+                    yield batch, None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_engine": None}  # it holds the addresses of this copy's weights

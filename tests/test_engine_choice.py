@@ -76,10 +76,8 @@ def test_the_dense_engine_returns_when_the_obstacle_is_gone():
 
 def test_an_overridden_target_gets_tensors_and_its_shape_is_checked():
     class Myopic(DoubleDQN):
-        def compute_target(self, batch, online_q, target_q):
-            assert all(
-                th.is_tensor(x) for x in (*batch[:5], online_q(batch.observations), target_q(batch.observations))
-            )
+        def compute_target(self, batch, networks):
+            assert all(th.is_tensor(x) for x in (*batch[:5], *networks.online_and_target_q(batch.observations)))
             return th.full(self.target_shape, 3.0)
 
     Myopic.target_shape = (8,)

@@ -328,3 +328,12 @@ def test_a_stock_buffer_is_converted_on_loading(tmp_path, one_array):
     for name in ("observations", "actions", "rewards", "dones", "timeouts"):
         assert np.array_equal(getattr(ours, name)[: ours.size()], getattr(stock.replay_buffer, name)[oldest_first])
     assert model.learn(20)._n_updates > 0
+
+
+@pytest.mark.parametrize("space", [VECTOR, DICT])
+def test_batches_drawn_together_are_those_drawn_one_by_one(space):
+    together, singly = (small(env=NoiseEnv(space), n_steps=2).learn(60) for _ in range(2))
+    together.train(70, 64)
+    for _ in range(70):
+        singly.train(1, 64)
+    assert np.array_equal(weights(together), weights(singly))

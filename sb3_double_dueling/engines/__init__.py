@@ -2,12 +2,12 @@
 
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_double_dueling.engines.base import Engine
+from sb3_double_dueling.engines.base import Engine, Networks
 from sb3_double_dueling.engines.dense.engine import DenseEngine
 from sb3_double_dueling.engines.dense.network import Unsupported
 from sb3_double_dueling.engines.torch_engine import TorchEngine
 
-__all__ = ["Engine", "choose_engine"]
+__all__ = ["Engine", "Networks", "choose_engine"]
 
 
 def choose_engine(policy: DQNPolicy, precision: str, obstacle: str | None) -> Engine:

@@ -9,7 +9,22 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_double_dueling.learning_rule import Array
 
 
-class Engine(ABC):
+class Networks(ABC):
+    """The online and the target network, as functions from observations to Q-values, without gradients."""
+
+    @abstractmethod
+    def online_q(self, observations: Any) -> Array:
+        """In evaluation mode."""
+
+    @abstractmethod
+    def target_q(self, observations: Any) -> Array: ...
+
+    def online_and_target_q(self, observations: Any) -> tuple[Array, Array]:
+        """Both, which an engine may compute side by side."""
+        return self.online_q(observations), self.target_q(observations)
+
+
+class Engine(Networks):
     """Apart from ``predict``, the methods take and return the engine's own kind of array."""
 
     name: ClassVar[str]
@@ -44,14 +59,6 @@ class Engine(ABC):
     @abstractmethod
     def predict(self, observations: Any) -> np.ndarray:
         """``online_q`` from NumPy to NumPy."""
-
-    @abstractmethod
-    def online_q(self, observations: Any) -> Array:
-        """The online network's Q-values, in evaluation mode and without gradients."""
-
-    @abstractmethod
-    def target_q(self, observations: Any) -> Array:
-        """The target network's Q-values."""
 
     @abstractmethod
     def forward(self, observations: Any) -> Array:

@@ -1,6 +1,7 @@
 """A batch of transitions as the learning rule reads it."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from sb3_double_dueling.learning_rule import Array
@@ -24,3 +25,8 @@ class Batch(NamedTuple):
 
     def convert(self, function: Callable[[Any], Any]) -> "Batch":
         return Batch(*[None if field is None else map_observations(function, field) for field in self])
+
+    def split(self, size: int) -> list["Batch"]:
+        if len(self.actions) == size:
+            return [self]
+        return [self.convert(itemgetter(slice(first, first + size))) for first in range(0, len(self.actions), size)]

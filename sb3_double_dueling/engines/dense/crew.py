@@ -25,7 +25,7 @@ _IDLE, _POSTED, _TAKEN = range(3)
 #: A helper's mailbox is a cache line or two of its own: state, then the address and length of a tape.
 _MAILBOX_BYTES = 128
 _IDLE_POLLS = 2000
-_TAPES_A_SHIFT = 100
+_TAPES_A_SHIFT = 250
 _LEAST_CPU_SHARE = 0.75
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.005, 2.0
 
@@ -130,13 +130,13 @@ if hasattr(os, "register_at_fork"):
 
 
 class Job:
-    """Phases that run one after another, each with a tape for every thread."""
+    """Phases that run one after another, each with a tape for every thread. ``alone`` calls on no helper."""
 
-    def __init__(self, *phases: list[Tape]) -> None:
+    def __init__(self, *phases: list[Tape], alone: bool = False) -> None:
         self._tables = [[tape.table() for tape in tapes] for tapes in phases]
         self._tapes = phases  # they keep the arrays alive
         self._phases = np.array([[(table.ctypes.data, len(table)) for table in row] for row in self._tables], np.int64)
-        self._n_helpers = len(phases[0]) - 1
+        self._n_helpers = 0 if alone else len(phases[0]) - 1
 
     def run(self) -> None:
         if not (self._n_helpers and _crew.lock.acquire(blocking=False)):

@@ -62,6 +62,8 @@ class DenseEngine(Engine):
         self._policy, self._optimizer = policy, policy.optimizer
         self._online, self._target = policy.q_net, policy.q_net_target
         self._network, target_network = read_network(self._online), read_network(self._target)
+        if target_network.pixel_scale != self._network.pixel_scale:
+            raise Unsupported("networks that scale images differently")
         self._parameters = list(self._online.parameters())
         if not self._learns_plainly():
             raise Unsupported("a frozen or hooked parameter, or an optimizer other than plain Adam or AdamW")
@@ -78,8 +80,9 @@ class DenseEngine(Engine):
 
         from sb3_double_dueling.engines.dense.passes import ForwardPass
 
-        self._online_pass = lru_cache(8)(partial(ForwardPass, self._network))
-        self._target_pass = lru_cache(2)(partial(ForwardPass, target_network))
+        self._online_pass = lru_cache(8)(partial(ForwardPass, [self._network]))
+        self._target_pass = lru_cache(2)(partial(ForwardPass, [target_network]))
+        self._double_pass = lru_cache(2)(partial(ForwardPass, [self._network, target_network]))
         self._piece = max(1, min(_MAX_PIECE, _PIECE_MULTIPLICATIONS // self._network.multiplications))
         self._takes_bytes = len(self._network.input_shape) > 1
         self._learning_pass: Any = None
@@ -147,6 +150,11 @@ class DenseEngine(Engine):
 
     def target_q(self, observations: Any) -> np.ndarray:
         return self._target_pass(n_samples(observations))(observations)
+
+    def online_and_target_q(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
+        samples = n_samples(observations)
+        q_values = self._double_pass(samples)(observations)
+        return q_values[:samples], q_values[samples:]
 
     def forward(self, observations: Any) -> np.ndarray:
         samples = n_samples(observations)

@@ -28,17 +28,20 @@ def _split(length: int, parts: int) -> list[slice]:
 
 
 class ForwardPass:
-    """Q-values of ``samples`` observations."""
+    """Q-values of ``samples`` observations under each of some networks, one network's after another's."""
 
-    def __init__(self, network: Network, samples: int) -> None:
-        images = len(network.input_shape) > 1
-        by_work = samples * network.multiplications // MULTIPLICATIONS_PER_THREAD
-        by_samples = samples // (IMAGES_PER_THREAD if images else SAMPLES_PER_THREAD)
-        self._shards = _split(samples, max(1, min(th.get_num_threads(), MAX_THREADS, by_work, by_samples)))
-        inputs = np.zeros((samples, *network.input_shape), np.uint8 if images else np.float32)
-        self._write = make_writer(network.observation_space, inputs, network.pixel_scale)
-        self._recordings = [self._record(network, inputs[shard]) for shard in self._shards]
-        self._forward = Job([recording.forward for recording in self._recordings])
+    def __init__(self, networks: list[Network], samples: int) -> None:
+        first = networks[0]
+        images, total = len(first.input_shape) > 1, samples * len(networks)
+        by_work = total * first.multiplications // MULTIPLICATIONS_PER_THREAD
+        by_samples = total // (IMAGES_PER_THREAD if images else SAMPLES_PER_THREAD)
+        threads = max(1, min(th.get_num_threads(), MAX_THREADS, by_work, by_samples))
+        # Networks are shared out before samples are, so that each thread reads one network's weights.
+        self._shards = _split(samples, max(1, threads // len(networks)))
+        inputs = np.zeros((samples, *first.input_shape), np.uint8 if images else np.float32)
+        self._write = make_writer(first.observation_space, inputs, first.pixel_scale)
+        self._recordings = [self._record(network, inputs[shard]) for network in networks for shard in self._shards]
+        self._forward = Job([recording.forward for recording in self._recordings], alone=threads == 1)
         self._outputs = [recording.q.values for recording in self._recordings]
 
     def _record(self, network: Network, inputs: np.ndarray) -> Recording:
@@ -57,7 +60,7 @@ class LearningPass(ForwardPass):
     def __init__(self, network: Network, samples: int, adam_state: dict[th.Tensor, dict[str, th.Tensor]]) -> None:
         self._parameters = list(adam_state)
         self._gradients: list[dict[th.Tensor, np.ndarray]] = []
-        super().__init__(network, samples)
+        super().__init__([network], samples)
         self._actions, self._slopes = np.zeros(samples, np.int64), np.zeros(samples, np.float32)
         self._settings = np.zeros(N_SETTINGS + MAX_THREADS)
         backward, add_up, step = ([Tape(allocate(SCRATCH_FLOATS)) for _ in self._shards] for _ in range(3))
