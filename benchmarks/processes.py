@@ -20,7 +20,11 @@ LONG = (
 
 def run(code: str, copies: int = 1, **variables: str) -> list[str]:
     command = partial(subprocess.Popen, [sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
-    return [process.communicate()[0] for process in [command(env=os.environ | variables) for _ in range(copies)]]
+    processes = [command(env=os.environ | variables) for _ in range(copies)]
+    outputs = [process.communicate()[0] for process in processes]
+    if any(process.returncode for process in processes):
+        raise RuntimeError(f"This failed: {code}")
+    return outputs
 
 
 def run_cold(code: str) -> None:

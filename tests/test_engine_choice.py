@@ -193,6 +193,17 @@ assert priorities.values.tolist() == [1, 1, 0, 0] and _fill.stats.cache_path is 
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=environment)
 
 
+def test_a_warm_cache_does_not_load_the_compiler():
+    small().learn(20)
+    script = """
+import sys
+from sb3_double_dueling import DoubleDQN
+assert DoubleDQN("MlpPolicy", "CartPole-v1").learn(120).engine.name == "dense"
+assert "numba.np.linalg" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_gradients_can_be_read_after_zero_grad():
     model = scripted(DoubleDQN)
     model.train(1, 8)

@@ -92,11 +92,14 @@ class DeferredSignals:
 
     def deliver(self) -> None:
         """Release, and let the pending signal do what it would have done."""
+        processes = list(self._processes)
         self.release()
         number, self.pending = self.pending, None
         if number is not None:
             with suppress(OSError):  # The reader of a pipe may have had the same signal.
                 sys.stdout.flush()
+            if signal.getsignal(number) == signal.SIG_DFL:
+                _kill(processes)  # This process is about to end, and forked workers would not notice.
             signal.raise_signal(number)
 
 

@@ -6,13 +6,10 @@ for a sleeping thread, and results do not depend on who ran what.
 """
 
 import ctypes
-import hashlib
 import os
 import sys
 import threading
 import time
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -66,22 +63,13 @@ def _help(mailbox: int, yield_core: int) -> int:
     return 1
 
 
-def _compile(source_digest: str) -> Any:
-    @entry_point
-    def work(phases: np.ndarray, mailbox: int, yield_core: int) -> int:
-        """One entry for both roles, since each entry holds a copy of every kernel."""
-        # Numba's cache notices edits to this file and to closure variables, but not to the kernels' files.
-        _ = source_digest
-        if len(phases) == 0:
-            return _help(mailbox, yield_core)
-        _lead(phases, mailbox, yield_core)
-        return 0
-
-    return work
-
-
-_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_work = _compile(hashlib.sha256(_sources).hexdigest())
+@entry_point
+def _work(phases: np.ndarray, mailbox: int, yield_core: int) -> int:
+    """One entry for both roles, since each entry holds a copy of every kernel."""
+    if len(phases) == 0:
+        return _help(mailbox, yield_core)
+    _lead(phases, mailbox, yield_core)
+    return 0
 
 
 class _Helper(threading.Thread):
