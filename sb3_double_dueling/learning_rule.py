@@ -1,6 +1,6 @@
 """The learning rule: targets and losses as pure functions of Q-values.
 
-Each function uses only what NumPy arrays and torch tensors share, so every engine runs this one copy.
+Each function takes NumPy arrays or torch tensors, so every engine runs this one copy.
 Q-values have shape ``(batch, actions)``; everything else has shape ``(batch,)``.
 """
 
