@@ -9,6 +9,7 @@ from gymnasium import spaces
 from hypothesis import assume, currently_in_test_context, given, settings
 from hypothesis import strategies as st
 from stable_baselines3 import DQN
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import nn
 from toys import DICT, IMAGE, VARIANTS, VECTOR, on_torch, scripted, weights
 
@@ -26,13 +27,20 @@ SPACES = [
     DICT,
 ]
 # A large eps keeps Adam from blowing up the rounding of gradients that are nearly zero.
-optimizers = st.fixed_dictionaries(
-    {
-        "optimizer_class": st.sampled_from([th.optim.Adam, th.optim.AdamW]),
-        "optimizer_kwargs": st.fixed_dictionaries(
-            {"eps": st.just(1e-3)}, optional={"betas": st.just((0.5, 0.9)), "weight_decay": st.just(0.1)}
-        ),
-    }
+optimizers = st.one_of(
+    st.fixed_dictionaries(
+        {
+            "optimizer_class": st.just(kind),
+            "optimizer_kwargs": st.fixed_dictionaries(
+                {"eps": st.just(eps)}, optional=own | {"weight_decay": st.just(0.1)}
+            ),
+        }
+    )
+    for kind, eps, own in [
+        (th.optim.Adam, 1e-3, {"betas": st.just((0.5, 0.9))}),
+        (th.optim.AdamW, 1e-3, {"betas": st.just((0.5, 0.9))}),
+        (th.optim.RMSprop, 1e-2, {"alpha": st.just(0.9)}),
+    ]
 )
 widths = st.sampled_from([3, 8, 9, 31, 64, 65, 130])
 networks = st.fixed_dictionaries(
@@ -180,10 +188,23 @@ def test_vanilla_is_stock_dqn_on_images():
     assert_same_training(scripted(VanillaDQN, **options), scripted(DQN, **options), 4)
 
 
-@pytest.mark.parametrize("optimizer", [th.optim.RMSprop, th.optim.SGD])
-def test_other_optimizers_match_stock_dqn(optimizer):
-    options = {"policy_kwargs": {"optimizer_class": optimizer}}
-    assert_same_training(scripted(VanillaDQN, **options), scripted(DQN, **options), 16)
+@pytest.mark.parametrize(
+    ("optimizer", "settings", "engine"),
+    [
+        (th.optim.RMSprop, {}, "dense"),
+        (th.optim.RMSprop, {"momentum": 0.9}, "torch"),
+        (th.optim.RMSprop, {"centered": True}, "torch"),
+        (RMSpropTFLike, {}, "torch"),
+        (th.optim.SGD, {}, "torch"),
+    ],
+)
+def test_other_optimizers_match_stock_dqn(optimizer, settings, engine):
+    options = {"policy_kwargs": {"optimizer_class": optimizer, "optimizer_kwargs": settings}}
+    ours, stock = scripted(VanillaDQN, **options), scripted(DQN, **options)
+    assert ours.engine.name == engine
+    assert_same_training(ours, stock, 16)
+    states = [model.policy.optimizer.state_dict()["state"] for model in (ours, stock)]
+    th.testing.assert_close(*states, atol=1e-6, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", learning_rule.LOSSES)

@@ -9,7 +9,7 @@ from stable_baselines3.common.utils import obs_as_tensor, polyak_update
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch.optim.adam import adam
 
-from sb3_double_dueling.engines.adam import adam_state, is_plain_adam
+from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.base import Engine
 from sb3_double_dueling.networks import NatureConvolutions
 from sb3_double_dueling.observations import copy_observations
@@ -89,7 +89,8 @@ class TorchEngine(Engine):
         if max_grad_norm is not None:
             on_cpu = self._device.type == "cpu"
             th.nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True if on_cpu else None)
-        if is_plain_adam(optimizer, parameters) and all(map(_fusable, parameters)):
+        is_adam = isinstance(optimizer, th.optim.Adam) and optimizers.is_plain(optimizer, parameters)
+        if is_adam and all(map(_fusable, parameters)):
             _fused_adam_step(optimizer)
         else:
             optimizer.step()
@@ -108,7 +109,7 @@ def _fused_adam_step(optimizer: th.optim.Optimizer) -> None:
     """One pass over memory instead of eight. Setting ``fused`` on the optimizer would end up in saved files."""
     group = optimizer.param_groups[0]
     parameters = group["params"]
-    states = adam_state(optimizer).values()
+    states = optimizers.state_of(optimizer).values()
     with th.no_grad():
         adam(
             parameters,

@@ -13,7 +13,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from sb3_double_dueling.engines.adam import adam_state, is_plain_adam
+from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.base import Engine
 from sb3_double_dueling.engines.dense.network import SETTINGS, Unsupported, hook_tables, read_network
 from sb3_double_dueling.observations import map_observations, n_samples
@@ -66,7 +66,7 @@ class DenseEngine(Engine):
             raise Unsupported("networks that scale images differently")
         self._parameters = list(self._online.parameters())
         if not self._learns_plainly():
-            raise Unsupported("a frozen or hooked parameter, or an optimizer other than plain Adam or AdamW")
+            raise Unsupported("a frozen or hooked parameter, or an optimizer other than plain Adam, AdamW or RMSprop")
         self._online_watch, self._target_watch = _Watch(self._online), _Watch(self._target)
         self._weights = [
             (online.detach().numpy(), target.detach().numpy())
@@ -94,7 +94,7 @@ class DenseEngine(Engine):
 
     def _learns_plainly(self) -> bool:
         flags = [*map(_learning_flags, self._parameters)]
-        return flags.count((True, None, None)) == len(flags) and is_plain_adam(self._optimizer, self._parameters)
+        return flags.count((True, None, None)) == len(flags) and optimizers.is_plain(self._optimizer, self._parameters)
 
     def _look_at_state(self) -> list[int]:
         tensors = chain.from_iterable(self._state_tables)
@@ -161,14 +161,14 @@ class DenseEngine(Engine):
         if samples != self._learning_samples:
             from sb3_double_dueling.engines.dense.passes import LearningPass
 
-            state = adam_state(self._optimizer)
+            state = optimizers.state_of(self._optimizer)
             self._learning_pass, self._learning_samples = LearningPass(self._network, samples, state), samples
             self._state_tables = [table.values() for table in state.values()]
             self._state_seen = self._look_at_state()
         return self._learning_pass(observations)
 
     def step(self, actions: np.ndarray, slopes: np.ndarray, max_grad_norm: float | None) -> None:
-        self._learning_pass.step(actions, slopes, max_grad_norm, self._optimizer.param_groups[0])
+        self._learning_pass.step(actions, slopes, max_grad_norm, optimizers.step_settings(self._optimizer))
 
     def update_target(self, tau: float) -> None:
         # NumPy rather than `polyak_update`, which would wake torch's spinning threads.

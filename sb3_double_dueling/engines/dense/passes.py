@@ -55,10 +55,10 @@ class ForwardPass:
 
 
 class LearningPass(ForwardPass):
-    """A forward pass that can be followed by the backward pass and an Adam step."""
+    """A forward pass that can be followed by the backward pass and an optimizer step."""
 
-    def __init__(self, network: Network, samples: int, adam_state: dict[th.Tensor, dict[str, th.Tensor]]) -> None:
-        self._parameters = list(adam_state)
+    def __init__(self, network: Network, samples: int, states: dict[th.Tensor, dict[str, th.Tensor]]) -> None:
+        self._parameters = list(states)
         self._gradients: list[dict[th.Tensor, np.ndarray]] = []
         super().__init__([network], samples)
         self._actions, self._slopes = np.zeros(samples, np.int64), np.zeros(samples, np.float32)
@@ -69,7 +69,7 @@ class LearningPass(ForwardPass):
             tape.call(kernels.spread_slopes, q.gradient, self._actions[shard], self._slopes[shard], *q.values.shape)
             tape.extend(recording.backward)
         backward[0].call(kernels.clear, self._settings[N_SETTINGS:], 2 * MAX_THREADS)
-        for parameter, state in adam_state.items():
+        for parameter, state in states.items():
             self._record_optimizer(parameter, state, add_up, step)
         self._shown_gradient: th.Tensor | None = th.empty(0)
         self._step = Job(backward, add_up, step)
@@ -83,9 +83,11 @@ class LearningPass(ForwardPass):
     ) -> None:
         """Each thread completes, measures and steps its own rows of the parameter."""
         total, *others = (gradients[parameter] for gradients in self._gradients)
-        weights, means, squares, count = map(
-            memory_of, (parameter, state["exp_avg"], state["exp_avg_sq"], state["step"])
-        )
+        weights, count = memory_of(parameter), memory_of(state["step"])
+        if "exp_avg" in state:
+            means, squares, age = memory_of(state["exp_avg"]), memory_of(state["exp_avg_sq"]), count
+        else:  # RMSprop. At an infinite age, Adam's corrections are 1.
+            means, squares, age = allocate(*total.shape), memory_of(state["square_avg"]), np.full(1, np.inf, np.float32)
         factors = [r.outer_products[parameter] for r in self._recordings if parameter in r.outer_products]
         add_up[0].call(kernels.count_step, count)
         for thread, rows in enumerate(_split(len(total), len(self._shards))):
@@ -99,13 +101,14 @@ class LearningPass(ForwardPass):
                     tape.call(kernels.add, own, other[rows], own.size, real=1.0)
             tape.call(kernels.add_squares, own, own.size, self._settings[N_SETTINGS + thread :])
             arrays = (weights[rows], own, means[rows], squares[rows])
-            step[thread].call(kernels.adam, *arrays, own.size, count, self._settings, len(self._shards))
+            step[thread].call(kernels.adam, *arrays, own.size, age, self._settings, len(self._shards))
 
-    def step(self, actions: np.ndarray, slopes: np.ndarray, max_grad_norm: float | None, group: dict) -> None:
-        """Backpropagate ``slopes`` from the taken actions, clip, and step with the Adam settings in ``group``."""
+    def step(
+        self, actions: np.ndarray, slopes: np.ndarray, max_grad_norm: float | None, settings: tuple[float, ...]
+    ) -> None:
+        """Backpropagate ``slopes`` from the taken actions, clip, and step with ``optimizers.step_settings``."""
         self._actions[:], self._slopes[:] = actions, slopes
-        decay = (0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0)
-        self._settings[:N_SETTINGS] = (max_grad_norm or math.inf, group["lr"], *group["betas"], group["eps"], *decay)
+        self._settings[:N_SETTINGS] = (max_grad_norm or math.inf, *settings)
         self._step.run()
         if self._parameters[0].grad is not self._shown_gradient:  # at first, and after `zero_grad`
             for parameter, gradient in self._gradients[0].items():

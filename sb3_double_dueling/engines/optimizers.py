@@ -1,0 +1,51 @@
+"""Recognizing a plain Adam, AdamW or RMSprop optimizer, whose step an engine may take on its behalf.
+
+RMSprop is Adam without momentum and without the correction of early averages, so one step serves all three.
+"""
+
+from typing import Any
+
+import torch as th
+from torch.optim import Adam, AdamW, Optimizer, RMSprop
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+#: The running averages in each parameter's state.
+_AVERAGES = {Adam: ("exp_avg", "exp_avg_sq"), AdamW: ("exp_avg", "exp_avg_sq"), RMSprop: ("square_avg",)}
+_REPRODUCED = {"params", "param_names", "lr", "betas", "alpha", "eps", "weight_decay", "decoupled_weight_decay"}
+#: These choose among torch's implementations of the same step.
+_IRRELEVANT = {"foreach", "fused"}
+_KNOWN = _REPRODUCED | _IRRELEVANT
+
+
+def is_plain(optimizer: Optimizer, parameters: list[th.nn.Parameter]) -> bool:
+    """Whether it is one of the three, on exactly these parameters, with no hook and no other option on."""
+    if type(optimizer) not in _AVERAGES or len(optimizer.param_groups) != 1:
+        return False
+    group = optimizer.param_groups[0]
+    return (
+        "step" not in vars(optimizer)
+        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+        and not any(map(group.get, group.keys() - _KNOWN))
+        and [*map(id, group["params"])] == [*map(id, parameters)]
+    )
+
+
+def state_of(optimizer: Optimizer) -> dict[th.Tensor, dict[str, th.Tensor]]:
+    """Each parameter's step count and averages, created as the first step would, and laid out like it."""
+    states = {parameter: optimizer.state[parameter] for parameter in optimizer.param_groups[0]["params"]}
+    for parameter, state in states.items():
+        state["step"] = th.as_tensor(state.get("step", 0), dtype=th.float32)
+        for name in _AVERAGES[type(optimizer)]:
+            state[name] = state[name].contiguous() if name in state else th.zeros_like(parameter)
+            if state[name].shape != parameter.shape:
+                raise ValueError("The optimizer's state belongs to a network of another shape.")
+    return states
+
+
+def step_settings(optimizer: Optimizer) -> tuple[float, ...]:
+    """The learning rate, the decay rates of the two averages, eps, the L2 penalty and the decoupled weight decay."""
+    group: dict[str, Any] = optimizer.param_groups[0]
+    betas = (0, group["alpha"]) if type(optimizer) is RMSprop else group["betas"]
+    decays = (0, group["weight_decay"]) if group.get("decoupled_weight_decay") else (group["weight_decay"], 0)
+    return group["lr"], *betas, group["eps"], *decays
