@@ -141,7 +141,7 @@ class Model(DQN):
                     f"{type(self).__name__} needs a dueling policy, and {chosen.__name__} has a single stream. "
                     "Subclass DuelingMlpPolicy, DuelingCnnPolicy or DuelingMultiInputPolicy instead."
                 )
-        elif self.layer_norm or self.policy_kwargs.get("layer_norm") or self._has_offsets():
+        elif self.layer_norm or self.policy_kwargs.keys() & {"layer_norm", "init_std"} or self._has_offsets():
             chosen = SINGLE_STREAM_TWINS.get(chosen, chosen)
         if self.layer_norm:
             if not issubclass(chosen, MlpPolicy):

@@ -18,12 +18,15 @@ class MlpPolicy(stock.DQNPolicy):
     """SB3's ``MlpPolicy``, for discrete spaces that start anywhere.
 
     :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
+    :param init_std: draw the weights from a normal distribution of this scale, cut at twice that, and zero the biases
     """
 
     _network_class: type[QNetwork] = QNetwork
 
-    def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any) -> None:
-        self.layer_norm = layer_norm
+    def __init__(self, *args: Any, layer_norm: bool = False, init_std: float | None = None, **kwargs: Any) -> None:
+        if init_std is not None and not (isinstance(init_std, int | float) and 0 < init_std < math.inf):
+            raise ValueError(f"`init_std` must be a number above 0, or None, not {init_std!r}.")
+        self.layer_norm, self.init_std = layer_norm, init_std
         super().__init__(*args, **kwargs)
 
     def _network_options(self) -> dict[str, Any]:
@@ -31,10 +34,17 @@ class MlpPolicy(stock.DQNPolicy):
 
     def make_q_net(self) -> QNetwork:
         arguments = self._update_features_extractor(self.net_args, features_extractor=None)
-        return self._network_class(**arguments, **self._network_options()).to(self.device)
+        network = self._network_class(**arguments, **self._network_options())
+        if (std := self.init_std) is not None:
+            for layer in network.modules():
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
+                    if layer.bias is not None:
+                        nn.init.zeros_(layer.bias)
+        return network.to(self.device)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | self._network_options()
+        return super()._get_constructor_parameters() | self._network_options() | {"init_std": self.init_std}
 
 
 class CnnPolicy(MlpPolicy, stock.CnnPolicy):
@@ -46,11 +56,10 @@ class MultiInputPolicy(MlpPolicy, stock.MultiInputPolicy):
 
 
 class DuelingMlpPolicy(MlpPolicy):
-    """A dueling network. It takes the arguments of SB3's ``MlpPolicy``, whose ``net_arch`` sizes the trunk.
+    """A dueling network. It takes the arguments of ``MlpPolicy`` above, whose ``net_arch`` sizes the trunk.
 
     :param stream_arch: hidden layers of the value stream and of the advantage stream; none by default
     :param trunk_gradient_scale: factor on the gradient that the streams send into the trunk
-    :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
     """
 
     q_net: DuelingQNetwork

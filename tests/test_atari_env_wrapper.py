@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from stable_baselines3.common import atari_wrappers as sb3
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_double_dueling.atari import AtariWrapper
+from sb3_double_dueling.atari import AtariWrapper, make_native_atari_env
 from sb3_double_dueling.atari.shrink import Shrinker
 
 
@@ -62,6 +62,16 @@ def test_the_shrinker_equals_opencv(screen_height, height, width):
         screen[changed] = rng.integers(256, size=changed.sum())
         expected = cv2.resize(screen, (width, height), interpolation=cv2.INTER_AREA)
         np.testing.assert_array_equal(shrink(screen), expected)
+
+
+def test_colour_frames_are_the_grey_ones_before_conversion():
+    colour, grey = (AtariWrapper(gym.make("ALE/SpaceInvaders-v5"), grayscale=flag) for flag in (False, True))
+    frame, expected = colour.reset(seed=0)[0], grey.reset(seed=0)[0]
+    assert frame in colour.observation_space and frame.shape == (84, 84, 3)
+    assert (frame[..., 0] != frame[..., 2]).any()
+    np.testing.assert_allclose(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), expected[..., 0].astype(int), atol=1)
+    with pytest.raises(ValueError, match="grayscale=False"):
+        make_native_atari_env("ALE/Pong-v5", wrapper_kwargs={"grayscale": False})
 
 
 def test_bad_arguments_are_named():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from scipy import stats
 from stable_baselines3 import DQN
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn import policies as stock
@@ -94,3 +95,20 @@ def test_a_dueling_algorithm_maps_a_stock_policy_and_refuses_another():
     assert type(DuelingDQN(stock.CnnPolicy, NoiseEnv(IMAGE), buffer_size=9).policy) is DuelingCnnPolicy
     with pytest.raises(ValueError, match="Mine has a single stream"):
         DuelingDQN(Mine, NoiseEnv())
+
+
+@pytest.mark.parametrize("variant", [DoubleDQN, DuelingDQN])
+def test_init_std_gives_a_truncated_normal_and_zero_biases(variant):
+    model = small(variant, NoiseEnv(IMAGE), layer_norm=True, policy_kwargs={"init_std": 0.01})
+    layers = [layer for layer in model.q_net.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    drawn = th.cat([layer.weight.detach().ravel() for layer in layers])
+    assert stats.kstest(drawn, stats.truncnorm(-2, 2, scale=0.01).cdf).pvalue > 0.001
+    assert not any(layer.bias.any() for layer in layers)
+    assert all(layer.weight.min() == 1 for layer in model.q_net.modules() if isinstance(layer, nn.LayerNorm))
+    assert np.array_equal(model.q_net.parameters_to_vector(), model.q_net_target.parameters_to_vector())
+
+
+@pytest.mark.parametrize("value", [0, -1, math.nan, "0.01"])
+def test_a_bad_init_std_is_named(value):
+    with pytest.raises(ValueError, match="init_std"):
+        small(policy_kwargs={"init_std": value})

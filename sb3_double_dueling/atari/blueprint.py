@@ -106,6 +106,8 @@ def _find_obstacle(chain: list[Any]) -> str | None:
     game = chain[0]
     if type(game) is not AtariEnv:
         return f"{type(game).__name__}, which is not ale-py's AtariEnv"
+    if any(isinstance(layer, AtariWrapper) and layer.observation_space.shape[2] == 3 for layer in chain):  # type: ignore[index]
+        return "grayscale=False"
     allowed_next = iter(KNOWN_LAYERS)
     for layer in chain:
         if type(layer) not in allowed_next:  # consumes the iterator, and so checks the order too

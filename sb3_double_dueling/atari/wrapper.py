@@ -18,9 +18,7 @@ class FastWarpFrame(sb3.WarpFrame):
 
     def __init__(self, env: gym.Env, width: int, height: int) -> None:
         super().__init__(env, width, height)
-        if len(shape := env.observation_space.shape or ()) != 3:
-            raise ValueError(f"AtariWrapper needs RGB screens (obs_type='rgb'), not the shape {shape}")
-        self._shrink = Shrinker(shape[:2], height, width)
+        self._shrink = Shrinker((env.observation_space.shape or ())[:2], height, width)
 
     def observation(self, frame: np.ndarray) -> np.ndarray:
         return self._shrink(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY))[:, :, None]
@@ -37,10 +35,11 @@ class AtariWrapper(sb3.AtariWrapper):
     :param env: An Atari env
     :param noop_max: Most no-op frames at the start of a game
     :param frame_skip: Emulator frames in a step
-    :param screen_size: Side of the square grey frame
+    :param screen_size: Side of the square frame
     :param terminal_on_life_loss: Whether a lost life ends the episode (the game goes on)
     :param clip_reward: Whether to replace each reward by its sign
     :param action_repeat_probability: Sticky actions, on top of the env's own
+    :param grayscale: Whether frames are grey, or keep their three colours
     """
 
     def __init__(
@@ -52,10 +51,13 @@ class AtariWrapper(sb3.AtariWrapper):
         terminal_on_life_loss: bool = True,
         clip_reward: bool = True,
         action_repeat_probability: float = 0.0,
+        grayscale: bool = True,
     ) -> None:
         game = env.unwrapped
         if not isinstance(game, AtariEnv):
             raise ValueError(f"AtariWrapper needs an Atari env, not {game}")
+        if len(shape := env.observation_space.shape or ()) != 3:
+            raise ValueError(f"AtariWrapper needs RGB screens (obs_type='rgb'), not the shape {shape}")
         for name, value, least in (
             ("noop_max", noop_max, 0),
             ("frame_skip", frame_skip, 1),
@@ -85,7 +87,8 @@ class AtariWrapper(sb3.AtariWrapper):
             env = sb3.EpisodicLifeEnv(env)
         if meanings[1] == "FIRE":
             env = sb3.FireResetEnv(env)
-        env = FastWarpFrame(env, screen_size, screen_size)
+        size = (screen_size, screen_size)
+        env = FastWarpFrame(env, *size) if grayscale else gym.wrappers.ResizeObservation(env, size)
         if clip_reward:
             env = sb3.ClipRewardEnv(env)
         gym.Wrapper.__init__(self, env)

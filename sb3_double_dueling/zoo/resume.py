@@ -14,6 +14,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import set_random_seed
 
 from sb3_double_dueling.checkpoints import latest_checkpoint
+from sb3_double_dueling.files import NewerFormat
 from sb3_double_dueling.zoo import VARIANTS, register
 from sb3_double_dueling.zoo.manager import RUN_FILE, RUN_FILE_VERSION, VariantManager
 
@@ -86,11 +87,10 @@ def _rebuild_manager(run_dir: Path) -> VariantManager:
             "Give a folder such as logs/ddqn/LunarLander-v3_1."
         )
     run = _read(run_file)
-    if run.get("format_version") != RUN_FILE_VERSION or "arguments" not in run:
-        raise ValueError(
-            f"{run_file} has format {run.get('format_version')}, and this version reads {RUN_FILE_VERSION}. "
-            "It is damaged, or from a newer sb3-double-dueling."
-        )
+    if not isinstance(run.get("format_version"), int) or "arguments" not in run:
+        raise ValueError(f"{run_file} is damaged: it lacks its format_version or arguments.")
+    if run["format_version"] > RUN_FILE_VERSION:
+        raise NewerFormat(f"{RUN_FILE} format {run['format_version']}", RUN_FILE_VERSION)
     args = _read(run_file.with_name("args.yml"))
     for package in args.get("gym_packages", []):
         importlib.import_module(package)
