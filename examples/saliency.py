@@ -30,7 +30,7 @@ figure, axes = plt.subplots(1, 2, figsize=(8, 4), layout="constrained")
 for axis, title, output in zip(axes, ("|∇V|", "|∇A| of the best action"), (value, advantages.max()), strict=True):
     saliency = th.autograd.grad(output, frames, retain_graph=True)[0][0].abs().sum(0)
     axis.imshow(observation[0, -1], cmap="gray")
-    axis.imshow(saliency, cmap="autumn", alpha=(saliency / saliency.max().clamp(min=1e-30)).numpy())
+    axis.imshow(saliency.numpy(), cmap="autumn", alpha=(saliency / saliency.max().clamp(min=1e-30)).numpy())
     axis.set_title(title)
     axis.axis("off")
 figure.savefig("saliency.png")

@@ -38,6 +38,7 @@ def run_example(tmp_path, monkeypatch, capsys):
         ("target_q.py", 1000, "Wrote target_q.png"),
         ("custom_env.py", 6000, "[7. 6. 5. 4. 3. 2. 1.]"),
         ("custom_target.py", 2000, "mean_target_q"),
+        ("onnx_export.py", 500, "Its Q-values match"),
     ],
 )
 def test_example(run_example, name, steps, expected):
