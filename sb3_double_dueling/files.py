@@ -27,6 +27,12 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BufferedWriter]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partial_files(folder: str | os.PathLike[str], pattern: str = "*") -> None:
+    """Remove what a killed ``atomic_write`` left of the files that match a glob pattern."""
+    for file in Path(folder).glob(f".{pattern}.*.partial"):
+        file.unlink(missing_ok=True)
+
+
 class NewerFormat(ValueError):
     """A file that a later release wrote."""
 

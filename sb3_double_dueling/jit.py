@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
-from numba import njit
-from numba.core.caching import FunctionCache
+from numba import __version__, config, njit
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 # Sums may be reordered, so that they vectorize; NaN and infinity keep their meaning.
 # Nothing here allocates, so the code needs none of Numba's runtime.
@@ -24,20 +25,29 @@ class _Cache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         sources = [Path(__file__), *sorted(Path(function.__code__.co_filename).parent.glob("*.py"))]
-        self._digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
-
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
-        return super()._index_key(sig, codegen), self._digest
+        digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + __version__.encode()).hexdigest()[:16]
+        # In the files' names, since Numba writes an index before the code: after a failed write it would load old code.
+        assert isinstance(self._cache_file, IndexDataCacheFile)
+        self._cache_file = IndexDataCacheFile(self.cache_path, f"{self._impl.filename_base}-{digest}", digest)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba's own would first load the whole compiler, which takes as long as a short run.
-        with self._guard_against_spurious_io_errors():
+        try:
             return self._load_overload(sig, target_context)
+        except (OSError, EOFError, UnpicklingError):  # such as a file emptied by a power cut
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError, EOFError, UnpicklingError):  # a full disk only costs the next process its compilation
+            super().save_overload(sig, data)
 
 
-def entry_point(function: Callable[..., Any]) -> Any:
+def entry_point(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that Python calls. The result is cached beside the source, or in the user's cache."""
-    compiled: Any = njit(nogil=True, **_OPTIONS)(function)
-    with suppress(RuntimeError):  # neither place is writable
-        compiled._cache = _Cache(function)
+    compiled: Any = njit(nogil=True, **_OPTIONS | options)(function)
+    if not config.DISABLE_JIT:  # type: ignore[attr-defined]
+        with suppress(RuntimeError):  # neither place is writable
+            compiled._cache = _Cache(function)
     return compiled

@@ -3,13 +3,13 @@
 import math
 import warnings
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
+from sb3_double_dueling.counts import as_count, is_number
 from sb3_double_dueling.learning_rule import LOSSES
 
 #: The lowest value of each option that counts something.
@@ -31,21 +31,10 @@ _SHARES = (
 )
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
-
-
 def _require(model: Any, name: str, allowed: str, test: Callable[[Any], bool]) -> None:
     value = getattr(model, name)
     if not test(value):
         raise ValueError(f"`{name}` must be {allowed}, not {value!r}.")
-
-
-def as_count(name: str, value: Any, lowest: int) -> int:
-    """The value as an int. A whole float such as 1e5 counts."""
-    if not (_is_number(value) and math.isfinite(value) and value == int(value) and value >= lowest):
-        raise ValueError(f"`{name}` must be a whole number of {lowest} or more, not {value!r}.")
-    return int(value)
 
 
 def check_options(model: Any) -> None:
@@ -53,21 +42,21 @@ def check_options(model: Any) -> None:
     for name, lowest in _COUNTS.items():
         setattr(model, name, as_count(name, getattr(model, name), lowest))
     for name in _SHARES:
-        _require(model, name, "a number from 0 to 1", lambda x: _is_number(x) and 0 <= x <= 1)
+        _require(model, name, "a number from 0 to 1", lambda x: is_number(x) and 0 <= x <= 1)
     for name in ("layer_norm", "prioritized_replay"):
         _require(model, name, "True or False", lambda x: isinstance(x, bool | np.bool_))
     for name, allowed, test in (
-        ("exploration_fraction", "a number of 0 or more", lambda x: _is_number(x) and x >= 0),
-        ("exploration_decay", "None or in (0, 1]", lambda x: x is None or (_is_number(x) and 0 < x <= 1)),
+        ("exploration_fraction", "a number of 0 or more", lambda x: is_number(x) and x >= 0),
+        ("exploration_decay", "None or in (0, 1]", lambda x: x is None or (is_number(x) and 0 < x <= 1)),
         (
             "max_grad_norm",
             "a number above 0, or None for no clipping",
-            lambda x: x is None or (_is_number(x) and x > 0),
+            lambda x: x is None or (is_number(x) and x > 0),
         ),
         (
             "learning_rate",
             "a schedule or a number of 0 or more",
-            lambda x: callable(x) or (_is_number(x) and 0 <= x < math.inf),
+            lambda x: callable(x) or (is_number(x) and 0 <= x < math.inf),
         ),
         ("loss", " or ".join(map(repr, LOSSES)), lambda x: isinstance(x, str) and x in LOSSES),
         ("precision", "'fp32' or 'bf16'", lambda x: x in ("fp32", "bf16")),
@@ -96,7 +85,11 @@ def _as_train_freq(value: Any) -> TrainFreq:
 def has_bf16(device: th.device) -> bool:
     if device.type == "cuda":
         return th.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and (th.cpu._is_avx512_bf16_supported() or th.cpu._is_amx_tile_supported())
+    if device.type != "cpu":
+        return False
+    if hasattr(th.cpu, "get_capabilities"):
+        return any(map(th.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile")))
+    return th.cpu._is_avx512_bf16_supported() or th.cpu._is_amx_tile_supported()  # older torch
 
 
 def check_precision(precision: str, device: th.device) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as stock
 from torch import nn
@@ -123,6 +123,22 @@ class DuelingCnnPolicy(DuelingMlpPolicy):
 
 class DuelingMultiInputPolicy(DuelingMlpPolicy, stock.MultiInputPolicy):
     """``DuelingMlpPolicy`` on SB3's ``CombinedExtractor``, for Dict observations."""
+
+
+def with_one_stream(policy: str | type, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A dueling policy's arguments for its single-stream twin, which gets the trunk and one stream."""
+    kwargs = {key: value for key, value in policy_kwargs.items() if key != "trunk_gradient_scale"}
+    if (stream := kwargs.pop("stream_arch", None)) is None:
+        return kwargs
+    if (
+        policy == "CnnPolicy"
+        and kwargs.setdefault("features_extractor_class", NatureConvolutions) is NatureConvolutions
+    ):
+        given = kwargs.get("features_extractor_kwargs") or {}
+        kwargs["features_extractor_kwargs"] = {key: value for key, value in given.items() if key != "features_dim"}
+    if (trunk := kwargs.get("net_arch")) is None:
+        trunk = [] if kwargs.get("features_extractor_class") in (NatureCNN, NatureConvolutions) else [64, 64]
+    return kwargs | {"net_arch": [*trunk, *stream]}
 
 
 _STOCK = (stock.MlpPolicy, stock.CnnPolicy, stock.MultiInputPolicy)

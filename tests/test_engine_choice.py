@@ -67,6 +67,12 @@ def test_a_change_between_updates_has_the_effect_that_it_has_in_torch(name):
     np.testing.assert_allclose(weights(dense), weights(reference), atol=1e-5)
 
 
+def test_a_layer_added_to_an_empty_trunk_is_used():
+    model = small(DuelingDoubleDQN, policy_kwargs={"net_arch": []}).learn(20)
+    model.q_net.trunk.append(nn.Tanh())
+    np.testing.assert_allclose(model.predict_q(STATES), torch_q(model), atol=1e-5)
+
+
 def test_the_dense_engine_returns_when_the_obstacle_is_gone():
     model = small()
     with OBSTACLES["forward hook"](model):

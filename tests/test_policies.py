@@ -9,7 +9,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn import policies as stock
 from torch import nn
-from toys import DICT, IMAGE, VECTOR, NoiseEnv, small, weights
+from toys import DICT, IMAGE, VECTOR, NoiseEnv, policy_for, small, weights
 
 from sb3_double_dueling import (
     DoubleDQN,
@@ -19,6 +19,7 @@ from sb3_double_dueling import (
     DuelingMlpPolicy,
     DuelingMultiInputPolicy,
 )
+from sb3_double_dueling.policies import with_one_stream
 
 POLICIES = [(DuelingMlpPolicy, VECTOR), (DuelingCnnPolicy, IMAGE), (DuelingMultiInputPolicy, DICT)]
 ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
@@ -112,3 +113,20 @@ def test_init_std_gives_a_truncated_normal_and_zero_biases(variant):
 def test_a_bad_init_std_is_named(value):
     with pytest.raises(ValueError, match="init_std"):
         small(policy_kwargs={"init_std": value})
+
+
+@pytest.mark.parametrize(
+    ("space", "options"),
+    [
+        (VECTOR, {"stream_arch": [8], "trunk_gradient_scale": 0.5}),
+        (DICT, {"stream_arch": [8], "net_arch": []}),
+        (IMAGE, {"stream_arch": [8, 9], "features_extractor_kwargs": {"features_dim": 5}}),
+        (IMAGE, {"stream_arch": [8], "net_arch": [7]}),
+        (IMAGE, {"stream_arch": [8], "features_extractor_class": NatureCNN}),
+    ],
+)
+def test_one_stream_is_the_dueling_network_without_its_value_stream(space, options):
+    dueling = small(DuelingDQN, NoiseEnv(space), policy_kwargs=options).q_net
+    single = small(DoubleDQN, NoiseEnv(space), policy_kwargs=with_one_stream(policy_for(space), options)).q_net
+    del dueling.value_net
+    assert [p.shape for p in single.parameters()] == [p.shape for p in dueling.parameters()]

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,13 +18,14 @@ import psutil
 import pytest
 import study_envs
 
-from sb3_double_dueling import DoubleDQN
+from sb3_double_dueling import DoubleDQN, DuelingDQN
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.study import compare, reporting, scoring
 from sb3_double_dueling.study.envs import find_env, human_scale
 from sb3_double_dueling.study.options import Options
 from sb3_double_dueling.study.plan import build_experiments
 from sb3_double_dueling.study.run import run_job
+from sb3_double_dueling.study.worker import Worker
 
 TESTS = Path(__file__).parent
 SETTINGS = """
@@ -84,6 +86,10 @@ def test_scores_are_in_the_envs_own_units_and_q_in_the_trained_ones(study):
     assert list(learned.score) == [50] * 2
     # Rewards of 10 are normalized to about 1.3.
     assert learned.true_return.between(1, 3).all() and learned.overestimation.abs().max() < 1
+    for run in learned.itertuples():
+        model = DoubleDQN if run.algo == "ddqn" else DuelingDQN
+        assert run.cumulative_reward == model.load(study / "out" / run.folder / "Guess-v0.zip").cumulative_reward
+    assert learned.mean_target_q.between(0, 3).all()
     summary = pd.read_csv(study / "out/summary.csv").set_index("name")
     assert summary.score["Random policy"].iloc[0] == pytest.approx(25, abs=10)
     assert summary.n_parameters["Double DQN"].iloc[0] == 2 * 8 + 8 + 8 * 2 + 2
@@ -226,13 +232,13 @@ def test_a_killed_run_continues_from_its_checkpoint(tmp_path, capsys, how):
         ("--sweep batch_size=10,1e1", "lists 10 twice"),
         ("--sweep gamma=0.9,0.99 --hyperparams gamma:0.5", "'gamma' is set twice"),
         ("--conf-file plian", "Shipped settings"),
-        ("--seeds 0", "seeds must be"),
+        ("--seeds 0", "`seeds` must be"),
         ("--seeds 9999", "39,996 runs"),
         ("--train-seeds 1 1", "lists 1 twice"),
         ("--train-seeds 4294967296", "from 0 to"),
-        ("-n 0.5", "n_timesteps must be"),
+        ("-n 0.5", "`n_timesteps` must be"),
         ("--eval-epsilon nan", "eval_epsilon must be"),
-        ("--jobs 0", "jobs must be"),
+        ("--jobs 0", "`jobs` must be"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(tmp_path, capsys, options, message):
@@ -386,3 +392,17 @@ def test_a_script_with_its_own_env_and_no_main_guard(tmp_path):
     script.write_text(f"{source}\nfrom sb3_double_dueling.study import compare\nassert {call}.is_complete\n")
     subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
     assert (tmp_path / "studies/Guess-v0/report.html").exists()
+
+
+def test_env_kwargs_add_to_the_files_and_wrappers_in_a_bad_order_are_refused_first(tmp_path, capsys):
+    assert main(arguments(tmp_path, "--algos ddqn --env-kwargs max_episode_steps:4 --dry-run")) == 0
+    assert "env_kwargs: {'prize': 10, 'max_episode_steps': 4}" in capsys.readouterr().out
+    assert main(arguments(tmp_path, "--algos ddqn --hyperparams frame_stack:2")) == 2
+    assert "VecNormalize must be outside" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_python_that_prints_as_it_starts_can_be_a_worker(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome\\nto the cluster', end='')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with closing(Worker()) as worker:
+        assert worker.start(b"not a job", tmp_path / "run").activity == "done"

@@ -81,3 +81,11 @@ def test_rows_before_an_error_reach_the_file(tmp_path):
     with pytest.raises(ZeroDivisionError):
         small().learn(99, [TargetQCallback(1, tmp_path / "q.csv"), Each(lambda model: 1 / (model.num_timesteps - 21))])
     assert pd.read_csv(tmp_path / "q.csv").timesteps.tolist() == [12, 16, 20]
+
+
+def test_a_later_run_without_the_callback_adds_no_row():
+    model, callback = small(), TargetQCallback(window=1)
+    model.learn(100, callback)
+    rows = callback.timesteps.tolist()
+    model.learn(100)
+    assert callback.timesteps.tolist() == rows

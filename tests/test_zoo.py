@@ -161,6 +161,19 @@ def test_env_kwargs_in_the_file_reach_evaluation_and_videos(tmp_path, monkeypatc
     assert yaml.unsafe_load((run / "CartPole-v1/args.yml").read_text())["env_kwargs"] == {"max_episode_steps": 3}
 
 
+def test_env_kwargs_from_the_command_add_to_the_files(tmp_path):
+    conf = tmp_path / "short.yml"
+    conf.write_text("CartPole-v1:\n  env_kwargs: {max_episode_steps: 3, sutton_barto_reward: false}\n")
+    run = train(tmp_path, "-n", 8, "--eval-freq", 8, "--conf-file", conf, "--env-kwargs", "sutton_barto_reward:True")
+    evaluations = np.load(run / "evaluations.npz")
+    assert (set(evaluations["ep_lengths"].flat), set(evaluations["results"].flat)) == ({3}, {0})
+
+
+def test_a_single_stream_variant_takes_a_block_with_streams(tmp_path):
+    run = train(tmp_path, "-n", 8, "--hyperparams", "policy_kwargs:dict(net_arch=[7],stream_arch=[5])")
+    assert DoubleDQN.load(run / "CartPole-v1.zip").q_net.net_arch == [7, 5]
+
+
 def test_trained_agent_starts_a_new_run_from_the_old_weights(tmp_path):
     first = train(tmp_path, *SHORT, "--conf-file", "plain", "--save-replay-buffer", "--hyperparams", *EARLY)
     frozen = ["--hyperparams", *EARLY, "learning_rate:0", "n_steps:1"]

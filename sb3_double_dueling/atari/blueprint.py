@@ -73,7 +73,7 @@ def read_blueprint(env: gym.Env) -> Blueprint | str:
     game, layers = chain[0], {type(layer): layer for layer in chain}
 
     def option(wrapper: type, name: str, default: Any) -> Any:
-        return getattr(layers.get(wrapper), name, default)
+        return getattr(layers[wrapper], name) if wrapper in layers else default
 
     env_stickiness = game.ale.getFloat("repeat_action_probability")
     wrapper_stickiness = option(sb3.StickyActionEnv, "action_repeat_probability", 0.0)

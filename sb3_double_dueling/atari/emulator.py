@@ -62,6 +62,7 @@ class _Console:
             episodic_life=False,
             reward_clipping=False,
             use_fire_reset=False,
+            autoreset_mode=gym.vector.AutoresetMode.NEXT_STEP,
         ).ale
         self._messages = {
             action: (np.array([action], np.int32), np.ones(1, np.float32))

@@ -1,11 +1,12 @@
 """Shrinking a game's successive screens, each of which mostly repeats the one before."""
 
-import contextlib
 import math
+from functools import partial
 
 import cv2
-import numba
 import numpy as np
+
+from sb3_double_dueling.jit import entry_point
 
 
 class Shrinker:
@@ -20,6 +21,7 @@ class Shrinker:
         self._screen = np.zeros(screen_shape, np.uint8)
         self._narrow_rows = np.zeros((screen_height, width), np.float32)
         self._frame = np.zeros((height, width), np.uint8)
+        self._scratch = np.empty(screen_height, np.bool_), np.empty(width, np.float32)
         self._columns, self._rows = _coverage(screen_width, width), _coverage(screen_height, height)
         # OpenCV has other methods for enlarging and for whole ratios.
         shrinks = height < screen_height and width < screen_width
@@ -29,7 +31,7 @@ class Shrinker:
         """Return a new array of shape (height, width)."""
         if not self._averages or screen.shape != self._screen.shape or screen.dtype != np.uint8:
             return cv2.resize(screen, self._frame.shape[::-1], interpolation=cv2.INTER_AREA)
-        _update(screen, self._screen, self._narrow_rows, self._frame, *self._columns, *self._rows)
+        _update(screen, self._screen, self._narrow_rows, self._frame, *self._scratch, *self._columns, *self._rows)
         return self._frame.copy()
 
 
@@ -45,19 +47,20 @@ def _coverage(n_source: int, n_target: int) -> tuple[np.ndarray, np.ndarray]:
     return first.ravel().astype(np.uint32), weights.astype(np.float32)
 
 
-@numba.njit  # without fastmath, which would change the rounding
+@partial(entry_point, fastmath=False)  # which would change the rounding
 def _update(
     screen: np.ndarray,
     last_screen: np.ndarray,
     narrow_rows: np.ndarray,
     frame: np.ndarray,
+    changed: np.ndarray,
+    totals: np.ndarray,
     first_column: np.ndarray,
     column_weights: np.ndarray,
     first_row: np.ndarray,
     row_weights: np.ndarray,
 ) -> None:
     height, width = frame.shape
-    changed = np.empty(len(screen), np.bool_)
     for y in range(len(screen)):
         row, last_row = screen[y], last_screen[y]
         difference = np.uint8(0)
@@ -73,17 +76,16 @@ def _update(
                     total += row[first_column[x] + np.uint64(k)] * column_weights[x, k]
                 narrow_rows[y, x] = total
 
-    totals = np.empty(width, np.float32)
     for y in range(height):
-        if changed[first_row[y] : first_row[y] + row_weights.shape[1]].any():
-            totals[:] = 0
+        is_stale = False
+        for k in range(row_weights.shape[1]):
+            is_stale |= changed[first_row[y] + k]
+        if is_stale:
+            for x in range(width):
+                totals[x] = 0
             for k in range(row_weights.shape[1]):
                 narrow_row, weight = narrow_rows[first_row[y] + k], row_weights[y, k]
                 for x in range(width):
                     totals[x] += weight * narrow_row[x]
             for x in range(width):
                 frame[y, x] = np.rint(totals[x])
-
-
-with contextlib.suppress(RuntimeError):  # no writable folder: compile in each process
-    _update.enable_caching()

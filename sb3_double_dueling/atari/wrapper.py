@@ -1,7 +1,6 @@
 """SB3's Atari preprocessing, made right for every id and every game."""
 
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 import cv2
@@ -11,6 +10,7 @@ from ale_py.env import AtariEnv
 from stable_baselines3.common import atari_wrappers as sb3
 
 from sb3_double_dueling.atari.shrink import Shrinker
+from sb3_double_dueling.counts import as_count
 
 
 class FastWarpFrame(sb3.WarpFrame):
@@ -58,18 +58,14 @@ class AtariWrapper(sb3.AtariWrapper):
             raise ValueError(f"AtariWrapper needs an Atari env, not {game}")
         if len(shape := env.observation_space.shape or ()) != 3:
             raise ValueError(f"AtariWrapper needs RGB screens (obs_type='rgb'), not the shape {shape}")
-        for name, value, least in (
-            ("noop_max", noop_max, 0),
-            ("frame_skip", frame_skip, 1),
-            ("screen_size", screen_size, 1),
-        ):
-            if not isinstance(value, Integral) or value < least:
-                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        noop_max = as_count("noop_max", noop_max, 0)
+        frame_skip, screen_size = as_count("frame_skip", frame_skip), as_count("screen_size", screen_size)
         if not 0 <= action_repeat_probability <= 1:
             raise ValueError(f"action_repeat_probability must be from 0 to 1, not {action_repeat_probability}")
         # The zoo does not pass `env_kwargs` to every env it builds, so the skip is turned off here.
         # Copies of the env are rebuilt from its constructor's arguments.
-        game._frameskip = game._ezpickle_kwargs["frameskip"] = 1
+        if game._frameskip != 1:  # read first, so that another name in ale-py is an error
+            game._frameskip = game._ezpickle_kwargs["frameskip"] = 1
 
         meanings = game.get_action_meanings()
         if action_repeat_probability > 0:

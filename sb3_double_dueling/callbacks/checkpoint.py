@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_double_dueling.checkpoints.folder import CheckpointFolder
 from sb3_double_dueling.checkpoints.signals import DeferredSignals
 from sb3_double_dueling.checkpoints.state import restore_callbacks_and_logs, walk_callbacks, write_checkpoint
-from sb3_double_dueling.options import as_count
+from sb3_double_dueling.counts import as_count
 
 
 class ResumeCheckpointCallback(CheckpointCallback):

@@ -16,6 +16,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_double_dueling.counts import as_count
 from sb3_double_dueling.episodes import (
     Episode,
     global_random_state_kept,
@@ -24,7 +25,6 @@ from sb3_double_dueling.episodes import (
     q_function_of,
 )
 from sb3_double_dueling.files import atomic_write
-from sb3_double_dueling.options import as_count
 
 NEGLIGIBLE_DISCOUNT = 0.01
 # Half an hour of Atari, whose own limit this is.

@@ -10,8 +10,8 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_double_dueling.algorithms import STATISTICS, VanillaDQN
+from sb3_double_dueling.counts import as_count
 from sb3_double_dueling.files import atomic_write
-from sb3_double_dueling.options import as_count
 
 COLUMNS = ("timesteps", "updates", *STATISTICS, "cumulative_reward")
 _HEADER = ",".join(COLUMNS).encode() + b"\n"
@@ -48,6 +48,7 @@ class TargetQCallback(BaseCallback):
         self._folder: tempfile.TemporaryDirectory | None = None
         self._lines: list[str] = []
         self._written_at = 0.0
+        self._is_training = False
         self._updates_seen = self._last_update_step = self._count = 0
         self._totals = np.zeros(len(STATISTICS))
 
@@ -61,8 +62,9 @@ class TargetQCallback(BaseCallback):
 
     def flush(self) -> None:
         """Write the rows that are complete."""
-        if self._written_at:
+        if self._is_training:  # afterwards, the model's updates are another run's
             self._collect()
+        if self._written_at:
             self._write()
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,6 +101,8 @@ class TargetQCallback(BaseCallback):
         self._updates_seen, self._count = self.model._n_updates, 0
         self._totals.fill(0)
         self._written_at = time.monotonic()
+        self._is_training = True
+        self.locals["on_exit"].callback(setattr, self, "_is_training", False)
         self.locals["on_exit"].callback(self.flush)  # the rows before an error are the ones that explain it
 
     def _on_step(self) -> bool:

@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from sb3_double_dueling.files import remove_partial_files
+
 # SB3's CheckpointCallback names the first three this way.
 _NAMES = {
     "model": "{}_steps.zip",
@@ -17,7 +19,7 @@ _NAMES = {
 class CheckpointFolder:
     """The state file is written first and the model last, so a step that has both is whole."""
 
-    def __init__(self, path: str | os.PathLike[str], name_prefix: str) -> None:
+    def __init__(self, path: str | os.PathLike[str], name_prefix: str = "rl_model") -> None:
         self.path = Path(path)
         self.name_prefix = name_prefix
 
@@ -37,6 +39,11 @@ class CheckpointFolder:
         for kind in kinds:
             self.file(kind, step).unlink(missing_ok=True)
 
+    def clear(self) -> None:
+        for kind in _NAMES:
+            for step in self.steps(kind):
+                self.remove(step, kind)
+
     def tidy(self, keep_last: int) -> None:
         """Remove what kills left behind, the replay of older checkpoints, and all but the last models."""
         for kind in _NAMES:
@@ -49,12 +56,6 @@ class CheckpointFolder:
         if latest is not None:
             for step in sorted(step for step in models if step <= latest)[:-keep_last]:
                 self.remove(step, "vecnormalize", "model")
-
-
-def remove_partial_files(folder: str | os.PathLike[str], pattern: str = "*") -> None:
-    """Remove what a killed ``atomic_write`` left of the files that match a glob pattern."""
-    for file in Path(folder).glob(f".{pattern}.*.partial"):
-        file.unlink(missing_ok=True)
 
 
 def latest_checkpoint(save_path: str | os.PathLike[str], name_prefix: str = "rl_model") -> int | None:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sb3_double_dueling.learning_rule import Array
 from sb3_double_dueling.observations import map_observations
+
+Array = Any  # NumPy's or torch's
 
 
 class Batch(NamedTuple):

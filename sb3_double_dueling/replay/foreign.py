@@ -72,6 +72,7 @@ def to_compact(stock: ReplayBuffer) -> CompactReplayBuffer:
     """The transitions of one of SB3's own buffers, oldest first."""
     size, space = stock.buffer_size, stock.observation_space
     compact = CompactReplayBuffer(size * stock.n_envs, space, stock.action_space, stock.device, stock.n_envs)
+    compact.handle_timeout_termination = stock.handle_timeout_termination
     # With this option SB3 keeps each next observation in the following slot, over the oldest observation.
     in_one_array = stock.optimize_memory_usage
     following = stock.observations if in_one_array else stock.next_observations

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import ray
 
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.files import atomic_write, remove_partial_files
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError
 from sb3_double_dueling.study.worker import Event, Worker
@@ -125,8 +125,8 @@ class RayWorker:
         self._node = self._node or self._actor.remote()
         ray.get(self._node.clear.remote())
         self._is_placed = True
-        for unfinished_copy in self._folder.rglob(".*.partial"):
-            unfinished_copy.unlink()
+        for folder in self._folder.glob("**/"):
+            remove_partial_files(folder)
         for name in _listing(self._folder):
             with open(self._folder / name, "rb") as file:
                 while chunk := file.read(CHUNK_BYTES):
@@ -148,6 +148,8 @@ class RayWorker:
 
     def _fetch(self) -> None:
         listing = ray.get(self._node.listing.remote())
+        if self._is_closed or not listing:  # `close` empties the node's folder, and the copy here must not follow
+            return
         for name, size in listing.items():
             with atomic_write(self._folder / name) as file:
                 for offset in range(0, size, CHUNK_BYTES):

@@ -89,6 +89,10 @@ def compare(
     jobs = None if jobs is None else whole_number("jobs", jobs)
     if ray_address is not None and importlib.util.find_spec("ray") is None:
         raise StudyError("ray_address needs Ray: install this package with its 'ray' extra.")
+    if ray_address is not None:
+        if device not in ("auto", "cpu"):
+            raise StudyError(f"Runs on Ray reserve no GPU, so device cannot be '{device}' there.")
+        options.device = "cpu"
     spec = find_env(env, packages)
     folder = Path("studies", spec.id.replace("/", "-")) if out is None else Path(out).expanduser()
     files.check_usable(folder)

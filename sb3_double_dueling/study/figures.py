@@ -31,6 +31,8 @@ STYLE: dict[Any, Any] = {
 }
 MAX_COLUMNS = 4
 MAX_POINTS = 200
+# Beyond this a figure is too large to read, and takes minutes and gigabytes to draw.
+MAX_DRAWN_SETTINGS = 32
 
 # A run's logs, by file name -> one value for each step.
 _Curve = Callable[[dict[str, pd.DataFrame]], pd.Series]
@@ -45,6 +47,8 @@ class Plot(NamedTuple):
 
 def draw_figures(results: Results) -> Iterator[Plot]:
     """Draw each figure in turn. Consume this, and save the figures, with ``STYLE`` in force."""
+    if len(results.settings) > MAX_DRAWN_SETTINGS:
+        return
     n_seeds = int(results.runs[results.runs.status == "finished"].groupby(["setting", "algo"]).size().max())
     bands = " Lines are means over the seeds, and bands one standard error." if n_seeds > 1 else " One seed each."
     has_baselines = bool(set(results.algos) & BASELINES.keys())

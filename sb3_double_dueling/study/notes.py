@@ -1,5 +1,6 @@
 """The report's prose: what was run, what a reader must know about it, and the method."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from itertools import combinations, islice
@@ -8,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from sb3_double_dueling.study.algos import ALGOS, BASELINES, VARIANTS
+from sb3_double_dueling.study.figures import MAX_DRAWN_SETTINGS
 from sb3_double_dueling.study.results import Results
 from sb3_double_dueling.study.statistics import MIN_SEEDS
 from sb3_double_dueling.study.verdicts import NO_VERDICT
@@ -53,7 +55,7 @@ def _extras(block: dict[str, Any]) -> Iterator[str]:
         yield f"{block['n_steps']}-step returns"
     if block.get("prioritized_replay"):
         yield "prioritized replay"
-    if block.get("layer_norm"):
+    if block.get("layer_norm") or re.search(r"layer_norm\W+True", str(block.get("policy_kwargs"))):
         yield "LayerNorm"
 
 
@@ -81,6 +83,8 @@ def explain_verdicts(verdicts: pd.DataFrame, why_none: str) -> str:
 def cautions(results: Results) -> list[str]:
     """Everything that is missing from the tables and figures, or that could mislead."""
     notes = [*_run_notes(results), *_same_experiments(results), *dict.fromkeys(results.problems)]
+    if len(results.settings) > MAX_DRAWN_SETTINGS:
+        notes.append(f"There are no figures for more than {MAX_DRAWN_SETTINGS} sweep values; see summary.csv.")
     for library, versions in results.versions.items():
         if len(versions) > 1:
             notes.append(f"The runs used different versions of {library}: {_listed(sorted(versions))}.")
@@ -164,10 +168,13 @@ def _identical_groups(runs: pd.DataFrame, compared: str, held: str) -> list[list
     comparable = runs[(runs.n_updates > 0) & (runs.continued_from == 0)]
     hashes = comparable.pivot(index=[held, "seed"], columns=compared, values="weights_sha256")
     groups = {name: [name] for name in runs[compared].unique() if name in hashes}
+    twins = comparable[comparable.weights_sha256.duplicated(keep=False)].groupby("weights_sha256")[compared]
+    candidates = {frozenset(pair) for _, names in twins for pair in combinations(names, 2)}
     for first, second in combinations(list(groups), 2):
-        shared = hashes[[first, second]].dropna()
-        if first in groups and second in groups and len(shared) and (shared[first] == shared[second]).all():
-            groups[first] += groups.pop(second)
+        if {first, second} in candidates and first in groups and second in groups:
+            shared = hashes[[first, second]].dropna()
+            if len(shared) and (shared[first] == shared[second]).all():
+                groups[first] += groups.pop(second)
     return [group for group in groups.values() if len(group) > 1]
 
 

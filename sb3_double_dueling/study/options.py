@@ -5,13 +5,15 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
+from functools import partial
 from typing import Any
 
+from sb3_double_dueling.counts import as_count, is_number
 from sb3_double_dueling.study.algos import ALGOS
 from sb3_double_dueling.study.folder import StudyError
 
 MAX_RUNS = 10_000
+whole_number = partial(as_count, error=StudyError)
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Options:
             if algo not in ALGOS:
                 raise StudyError(f"algos: there is no '{algo}'. Choose from {', '.join(ALGOS)}.")
         if not isinstance(self.seeds, Iterable):
-            self.seeds = range(1, whole_number("seeds", self.seeds, most=MAX_RUNS) + 1)
+            self.seeds = range(1, whole_number("seeds", self.seeds, highest=MAX_RUNS) + 1)
         self.seeds = _seeds("seeds", self.seeds)
         self.test_seeds = [] if self.test_seeds is None else _seeds("test_seeds", self.test_seeds)
         self.eval_episodes = whole_number("eval_episodes", self.eval_episodes)
@@ -66,26 +68,15 @@ class Options:
         return {", ".join(f"{key}={_label(value)}" for key, value in point.items()): point for point in points}
 
 
-def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
-    if not (_is_number(value) and least <= value <= most and value % 1 == 0):
-        allowed = f"of {least} or more" if math.isinf(most) else f"from {least} to {most:,}"
-        raise StudyError(f"{name} must be a whole number {allowed}, not {value!r}.")
-    return int(value)
-
-
 def _number(name: str, value: Any, most: float = math.inf) -> float:
-    if not (_is_number(value) and 0 <= value <= most):
+    if not (is_number(value) and 0 <= value <= most):
         allowed = "of 0 or more" if math.isinf(most) else f"from 0 to {most}"
         raise StudyError(f"{name} must be a number {allowed}, not {value!r}.")
     return float(value)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
-
-
 def _seeds(name: str, seeds: Any) -> list[int]:
-    return [whole_number(f"Each of {name}", seed, 0, 2**32 - 1) for seed in _distinct(name, seeds)]
+    return [whole_number(name, seed, 0, 2**32 - 1) for seed in _distinct(name, seeds)]
 
 
 def _distinct(name: str, values: Any) -> list[Any]:

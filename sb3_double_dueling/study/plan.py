@@ -12,6 +12,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from sb3_double_dueling.episodes import global_random_state_kept, q_function_of
+from sb3_double_dueling.stepping import check_reset
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.algos import BASELINES, VARIANTS
 from sb3_double_dueling.study.envs import human_scale, is_atari
@@ -93,7 +94,10 @@ def _checked(job: Job, config: str | None) -> tuple[Job, int]:
             redirect_stdout(io.StringIO()),
             job.scratch_experiment(config=config) as (manager, model, settings),
         ):
-            model.env.step(q_function_of(model)(model.env.reset()).argmax(axis=1) + model.action_space.start)
+            observations = model.env.reset()
+            if job.algo in VARIANTS:
+                check_reset(observations, model.observation_space, model.get_vec_normalize_env(), 0)
+            model.env.step(q_function_of(model)(observations).argmax(axis=1) + model.action_space.start)
             n_transitions = min(model.buffer_size, manager.n_timesteps)
             # The variants keep each frame of a stack once; SB3 keeps each observation twice.
             copies = 2 if job.algo in BASELINES else 1.1 / manager.frame_stack if manager.frame_stack else 2

@@ -22,9 +22,11 @@ _RECORDED = (
     "weights_sha256",
 )
 _MEASURED = ("predicted_q", "true_return", "overestimation", "n_states", "n_left_out")
+_OVER_TRAINING = ("mean_target_q", "cumulative_reward")
 _RUN_COLUMNS = (
     *("setting", "algo", "seed", "status", "score", "score_sd", "human_normalized", "n_episodes", "n_capped"),
     *_MEASURED,
+    *_OVER_TRAINING,
     *_RECORDED,
     *("continued_from", "n_failures", "error", "folder"),
 )
@@ -120,6 +122,8 @@ def _read_run(results: Results, name: str, algo: str) -> dict[str, Any]:
         "n_episodes": len(scores),
         "n_capped": scores.capped.sum(),
         "continued_from": record["started_from"][-1],
+        "mean_target_q": curves[files.TARGET_Q].mean_target_q.mean() if files.TARGET_Q in curves else math.nan,
+        "cumulative_reward": curves[files.TRAINING].cumulative_reward.iloc[-1],
         **curves[files.EVALUATIONS].iloc[-1][list(_MEASURED)],
     }
 
@@ -173,6 +177,7 @@ def summarize(results: Results) -> pd.DataFrame:
                 "n_episodes",
                 "predicted_q",
                 "true_return",
+                *_OVER_TRAINING,
                 "timesteps",
                 "n_parameters",
                 "training_seconds",

@@ -15,8 +15,8 @@ import numpy as np
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.utils import set_random_seed
 
-from sb3_double_dueling import TargetQCallback
-from sb3_double_dueling.checkpoints import latest_checkpoint
+from sb3_double_dueling.callbacks.target_q import TargetQCallback
+from sb3_double_dueling.checkpoints.folder import CheckpointFolder, latest_checkpoint
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.algos import VARIANTS
 from sb3_double_dueling.study.jobs import Job
@@ -41,8 +41,7 @@ def run_job(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
         return
     if "training_seconds" not in files.read_record(folder):
         _train(job, folder, notify)
-    for checkpoint in folder.glob("rl_model_*_steps.*"):
-        checkpoint.unlink()
+    CheckpointFolder(folder).clear()
     if not notify(Event(TRAINING_SHARE, "scoring", saved=True)):
         raise Stopped
     _score(job, folder)

@@ -20,6 +20,7 @@ from typing import IO, Any, NamedTuple
 from sb3_double_dueling.study import folder as files
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+_READY = b"sb3-double-dueling: ready\n"
 
 
 class Event(NamedTuple):
@@ -66,6 +67,9 @@ class Worker:
                 env=os.environ | variables,
                 start_new_session=True,  # Ctrl-C is for the scheduler, which stops each job in turn.
             )
+            for line in self._process.stdout or ():  # skips what Python printed while it started
+                if line.endswith(_READY):
+                    break
         return self._ask((job, folder.absolute()))
 
     def answer(self, go_on: bool) -> Event:
@@ -103,6 +107,8 @@ def serve() -> None:
     requests, events = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    events.write(_READY)
+    events.flush()
     # The zoo would take an interrupted run for a finished one. The scheduler says when to stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()

@@ -7,7 +7,7 @@ import functools
 import inspect
 from typing import Any
 
-from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, DuelingDQN, VanillaDQN
+from sb3_double_dueling.algorithms import DoubleDQN, DuelingDoubleDQN, DuelingDQN, VanillaDQN
 
 VARIANTS: dict[str, type[VanillaDQN]] = {
     "vanilla_dqn": VanillaDQN,

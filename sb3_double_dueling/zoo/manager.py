@@ -16,12 +16,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import ProgressBarCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_double_dueling import TargetQCallback
 from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback
 from sb3_double_dueling.callbacks.overestimation import OverestimationCallback
+from sb3_double_dueling.callbacks.target_q import TargetQCallback
 from sb3_double_dueling.checkpoints import load_checkpoint
-from sb3_double_dueling.checkpoints.folder import remove_partial_files
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.files import atomic_write, remove_partial_files
+from sb3_double_dueling.policies import with_one_stream
 from sb3_double_dueling.zoo import VARIANTS
 from sb3_double_dueling.zoo.hyperparams import read_block, resolve_conf_file
 from sb3_double_dueling.zoo.observations import policy_for
@@ -82,7 +82,7 @@ class VariantManager(ExperimentManager):
         elif "n_timesteps" not in settings:
             raise ValueError(f"{self.config}: 'n_timesteps' is missing. Add it, or pass --n-timesteps.")
         if "env_kwargs" in settings:
-            settings["env_kwargs"] = self.env_kwargs or settings["env_kwargs"]
+            self.env_kwargs = settings["env_kwargs"] = settings["env_kwargs"] | self.env_kwargs
             # The zoo would leave the evaluation env and record_video, which reads args.yml, without them.
             self.eval_env_kwargs = self._eval_env_kwargs_args or settings["env_kwargs"]
             self.args.env_kwargs = settings["env_kwargs"]
@@ -98,8 +98,10 @@ class VariantManager(ExperimentManager):
         settings = clean_settings(block, self.config, algorithm)
         if self.storage and self.study_name and self.trial_id is not None:
             settings |= self.load_trial(self.storage, self.study_name, self.trial_id)
-        settings |= clean_settings(self.custom_hyperparams or {}, "--hyperparams", algorithm)
-        return without_empty(settings)
+        changes = clean_settings(self.custom_hyperparams or {}, "--hyperparams", algorithm)
+        if settings.get("env_kwargs") and changes.get("env_kwargs"):
+            changes["env_kwargs"] = settings["env_kwargs"] | changes["env_kwargs"]
+        return without_empty(settings | changes)
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         try:
@@ -162,6 +164,8 @@ class VariantManager(ExperimentManager):
         # The zoo's one step that sees both the settings and the wrapped env.
         if "policy" not in hyperparams:
             hyperparams["policy"] = saved_hyperparams["policy"] = policy_for(env.observation_space)
+        if not VARIANTS[self.algo].dueling and hyperparams.get("policy_kwargs"):
+            hyperparams["policy_kwargs"] = with_one_stream(hyperparams["policy"], hyperparams["policy_kwargs"])
         return super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
 
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:

@@ -31,7 +31,7 @@ class _Watch:
     def __init__(self, network: nn.Module) -> None:
         modules = list(network.modules())
         self._hooks, self._hooks_seen = hook_tables(network), -1
-        self._children = [module._modules for module in modules if module._modules]
+        self._children = [module._modules for module in modules if module._modules or type(module) is nn.Sequential]
         self._children_seen = [table.copy() for table in self._children]
         self._attributes = [vars(module) for module in modules]
         self._settings = [(vars(m), name) for m in modules for name in SETTINGS if name in vars(m)]

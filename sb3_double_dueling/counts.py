@@ -1,0 +1,19 @@
+"""Telling numbers and counts from other values. The command line checks these before it loads torch."""
+
+import math
+from numbers import Real
+from typing import Any
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def as_count(
+    name: str, value: Any, lowest: int = 1, highest: float = math.inf, error: type[ValueError] = ValueError
+) -> int:
+    """The value as an int. A whole float such as 1e5 counts."""
+    if not (is_number(value) and math.isfinite(value) and lowest <= value <= highest and value == int(value)):
+        allowed = f"of {lowest} or more" if math.isinf(highest) else f"from {lowest} to {highest:,}"
+        raise error(f"`{name}` must be a whole number {allowed}, not {value!r}.")
+    return int(value)

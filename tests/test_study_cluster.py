@@ -1,0 +1,43 @@
+"""Copying a run's files from its node, with plain calls in place of Ray's."""
+
+import runpy
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from sb3_double_dueling import study
+from sb3_double_dueling.study.worker import Event
+
+
+class Remote:
+    def __init__(self, target):
+        self.target = target
+
+    def __getattr__(self, name):
+        return SimpleNamespace(remote=getattr(self.target, name))
+
+
+def test_closing_a_worker_leaves_the_files_that_it_had_fetched(tmp_path, monkeypatch):
+    errors = SimpleNamespace(RayError=ConnectionError)
+    ray = SimpleNamespace(get=lambda value, timeout=None: value, kill=lambda node: None, exceptions=errors)
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    cluster = runpy.run_path(f"{study.__path__[0]}/cluster.py")
+    node = cluster["_Node"]()
+    worker = cluster["RayWorker"](SimpleNamespace(remote=lambda: Remote(node)))
+
+    def interrupted(go_on):
+        worker.close()
+        return Event(1, "died")
+
+    node.start, node.answer = lambda job: Event(0.9, "scoring", saved=True), interrupted
+    (tmp_path / "agent.zip").write_text("trained")
+    worker.start(b"", tmp_path)
+    assert worker.answer(True).is_last
+    assert (tmp_path / "agent.zip").read_text() == "trained"
+
+
+def test_a_gpu_is_refused_on_ray(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    with pytest.raises(ValueError, match="reserve no GPU"):
+        study.compare("CartPole-v1", ray_address="auto", device="cuda", out=tmp_path)
