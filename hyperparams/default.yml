@@ -20,9 +20,16 @@ default: &default
   exploration_fraction: 0.15
   exploration_final_eps: 0.02
 
-LunarLander-v3:
+LunarLander-v3: &eight_envs
   <<: *default
-  n_steps: 5
+  n_timesteps: 250_000
+  n_envs: 8
+  train_freq: 2
+  # Huber's loss would play down the rare crashes.
+  loss: mse
+  gamma: 0.995
+  buffer_size: 50_000
+  exploration_final_eps: 0.01
 
 CartPole-v1:
   <<: *default
@@ -30,17 +37,21 @@ CartPole-v1:
   target_update_interval: 250
 
 Acrobot-v1:
-  <<: *default
-  n_timesteps: 150_000
+  <<: *eight_envs
+  n_timesteps: 200_000
+  learning_rate: lin_2e-3
+  gamma: 0.99
 
 MountainCar-v0:
-  <<: *default
-  n_timesteps: 120_000
-  learning_rate: lin_4e-3
-  n_steps: 5
-  batch_size: 128
+  <<: *eight_envs
+  # Its velocity is too small a number for the first layer to notice.
+  env_wrapper:
+    - gymnasium.wrappers.RescaleObservation: {min_obs: -1.0, max_obs: 1.0}
+  n_timesteps: 240_000
+  learning_rate: lin_2e-3
+  gamma: 0.99
   target_update_interval: 250
-  exploration_fraction: 0.2
+  exploration_final_eps: 0.03
 
 atari:
   callback: sb3_double_dueling.TargetQCallback

@@ -1,0 +1,21 @@
+# The LunarLander study in Saasha Nair's "Double DQN: A variant of DQN" (`--conf-file nair`).
+# examples/lunar_lander_study.py repeats it, and docs/results.md lists what differs.
+
+LunarLander-v3:
+  callback: sb3_double_dueling.TargetQCallback
+  policy: MlpPolicy
+  n_timesteps: 600_000
+  policy_kwargs: "dict(net_arch=[400, 300])"
+  learning_rate: 1.0e-3
+  gamma: 0.99
+  loss: mse
+  max_grad_norm: null
+  batch_size: 64
+  buffer_size: 10_000
+  learning_starts: 64
+  train_freq: 1
+  gradient_steps: 1
+  target_update_interval: 100
+  exploration_initial_eps: 1.0
+  exploration_final_eps: 0.01
+  exploration_decay: 0.995
