@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 from timing import interleave
 
@@ -32,6 +34,13 @@ def run_cold(code: str) -> None:
         run(code, NUMBA_CACHE_DIR=empty)
 
 
+def run_zoo(algo: str) -> None:
+    settings = Path(find_spec("rl_zoo3").origin).parent / "hyperparams" / "dqn.yml"
+    with tempfile.TemporaryDirectory() as logs:
+        options = ["--algo", algo, "--env", "CartPole-v1", "-n", "5000", "--conf-file", settings, "-f", logs]
+        subprocess.run([sys.executable, "-m", "rl_zoo3.train", *options], check=True, capture_output=True)
+
+
 def difference(label: str, first, second, rounds: int) -> None:
     times = [peer["wall"] for peer in interleave({"first": first, "second": second}, rounds).values()]
     extra = statistics.median(a - b for a, b in zip(*times, strict=True))
@@ -43,6 +52,8 @@ if __name__ == "__main__":
     for steps in (200, 1000, 5000):
         ours, stock = (partial(run, start + SHORT.format(steps)) for start in (OURS, STOCK))
         difference(f"a process that learns {steps} steps, against SB3", ours, stock, 3)
+    ours, stock = (partial(run_zoo, algo) for algo in ("ddqn", "dqn"))
+    difference("the zoo's command for 5000 steps, against its dqn on the same settings", ours, stock, 3)
     code = OURS + SHORT.format(200)
     difference("an empty kernel cache, against a warm one", partial(run_cold, code), partial(run, code), 1)
     ratios = []

@@ -1,18 +1,21 @@
-"""``DoubleDQN`` against SB3's DQN on sizes, spaces and features that the engine was not tuned on.
+"""``VanillaDQN`` and ``DoubleDQN`` against SB3's DQN on sizes, spaces and features that the engine was not tuned on.
 
 python benchmarks/shapes.py [WORD ...]   # only the rows whose name has one of the words
 """
 
 import io
 import sys
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN, HerReplayBuffer
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -22,10 +25,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 from timing import EnvClock, interleave, speedup, thread_counts, torch_threads
 from torch import nn
 
-from sb3_double_dueling import DoubleDQN, TargetQCallback
+from sb3_double_dueling import DoubleDQN, OverestimationCallback, ResumeCheckpointCallback, TargetQCallback, VanillaDQN
+from sb3_double_dueling.atari import make_native_atari_env
 
 CLOCK = EnvClock()
 SECONDS_A_ROUND = 0.25
+FOLDER = tempfile.TemporaryDirectory()
+OURS = (VanillaDQN, DoubleDQN)
 
 
 class NoiseEnv(gym.Env):
@@ -69,34 +75,64 @@ ACROBOT, VECTOR = named("Acrobot-v1"), spaces.Box(-1, 1, (20,))
 
 
 def build(algorithm, env=ACROBOT, policy="MlpPolicy", batch_size=32, options=None, **policy_kwargs):
-    settings = {"buffer_size": 20_000, "batch_size": batch_size, "learning_starts": 16, "seed": 0}
+    settings = {"buffer_size": 20_000, "batch_size": batch_size, "learning_starts": 4, "seed": 0}
     settings |= {"exploration_initial_eps": 0.05, "target_update_interval": 1000}
     return algorithm(policy, env(), policy_kwargs=policy_kwargs, **settings | (options or {}))
 
 
-def learning(callback=None, **description):
+def learning(callback=None, stock_callback=None, steps=4, **description):
     def prepare(algorithm):
         model = build(algorithm, **description)
-        extra = callback() if callback and algorithm is not DQN else None
-        return lambda repeats: model.learn(4 * model.n_envs * repeats, extra, reset_num_timesteps=False)
+        make = stock_callback if algorithm is DQN else callback
+        extra = make() if make else None
+        return lambda repeats: model.learn(steps * model.n_envs * repeats, extra, reset_num_timesteps=False)
 
     return prepare
 
 
-def repeating(action, **description):
+def repeating(action, steps=40, **description):
     def prepare(algorithm):
-        call = action(build(algorithm, **description).learn(40))
+        call = action(build(algorithm, **description).learn(steps))
         return lambda repeats: [call() for _ in range(repeats)]
 
     return prepare
 
 
-def predicting(count):
+@th.no_grad()
+def stock_q(model, observations):
+    return model.q_net(model.policy.obs_to_tensor(observations)[0]).numpy()
+
+
+def predicting(count, q_values=False):
     def action(model):
         batch = np.stack([model.observation_space.sample() for _ in range(count)])
-        return partial(model.predict, batch[0] if count == 1 else batch, deterministic=True)
+        observations = batch[0] if count == 1 else batch
+        if q_values:
+            return partial(getattr(type(model), "predict_q", stock_q), model, observations)
+        return partial(model.predict, observations, deterministic=True)
 
     return action
+
+
+def new_path():
+    return Path(tempfile.mkdtemp(dir=FOLDER.name), "file")
+
+
+def constructing(steps):
+    def action(model):
+        construct = partial(
+            type(model),
+            "CnnPolicy" if len(model.observation_space.shape) == 3 else "MlpPolicy",
+            model.env,
+            buffer_size=20_000,
+        )
+        return (lambda: construct().learn(steps)) if steps else construct
+
+    return action
+
+
+def saving(model):
+    return lambda: model.save(io.BytesIO())
 
 
 def loading(model):
@@ -104,6 +140,22 @@ def loading(model):
     return partial(type(model).load, file)
 
 
+def saving_replay(model):
+    return partial(model.save_replay_buffer, new_path())
+
+
+def loading_replay(model):
+    model.save_replay_buffer(path := new_path())
+    return partial(model.load_replay_buffer, path)
+
+
+def evaluation():
+    return EvalCallback(Monitor(ACROBOT()), n_eval_episodes=1, eval_freq=2000, verbose=0)
+
+
+PONG = {"env": lambda: make_native_atari_env("PongNoFrameskip-v4", 4), "policy": "CnnPolicy"}
+FULL_REPLAY = {"steps": 20_000, "options": {"learning_starts": 20_000}}
+FULL_PONG = PONG | {"steps": 4000, "options": {"learning_starts": 4000, "buffer_size": 4000}}
 ROWS = {
     "width 16, batch 8": learning(net_arch=[16, 16], batch_size=8),
     "width 128, batch 64": learning(net_arch=[128, 128], batch_size=64),
@@ -116,7 +168,9 @@ ROWS = {
     "tanh, width 1024, batch 1024": learning(net_arch=[1024, 1024], batch_size=1024, activation_fn=nn.Tanh),
     "Discrete(500) observations": learning(env=named("Taxi-v4")),
     "Dict observations": learning(env=noise(spaces.Dict(a=VECTOR, b=spaces.Discrete(9))), policy="MultiInputPolicy"),
+    "2 actions": learning(env=noise(VECTOR, 2)),
     "500 actions": learning(env=noise(VECTOR, 500)),
+    "1 env": learning(),
     "8 envs": learning(env=lambda: make_vec_env(ACROBOT, 8)),
     "64 envs": learning(env=lambda: make_vec_env(ACROBOT, 64)),
     "VecNormalize": learning(env=lambda: VecNormalize(make_vec_env(ACROBOT))),
@@ -127,8 +181,18 @@ ROWS = {
     ),
     "5-step returns": learning(options={"n_steps": 5}),
     "TargetQCallback(window=1)": learning(callback=lambda: TargetQCallback(1)),
+    "EvalCallback every 2,000 steps": learning(evaluation, evaluation, steps=2000),
+    "OverestimationCallback, against that": learning(
+        lambda: OverestimationCallback(ACROBOT(), 2000, 1), evaluation, steps=2000
+    ),
+    "ResumeCheckpointCallback every 2,000 steps, against CheckpointCallback": learning(
+        lambda: ResumeCheckpointCallback(2000, new_path()),
+        lambda: CheckpointCallback(2000, new_path(), save_replay_buffer=True),
+        steps=2000,
+    ),
     "AdamW": learning(optimizer_class=th.optim.AdamW),
-    "RMSprop (torch engine)": learning(optimizer_class=th.optim.RMSprop),
+    "RMSprop": learning(optimizer_class=th.optim.RMSprop),
+    "SGD (torch engine)": learning(optimizer_class=th.optim.SGD),
     "custom extractor (torch engine)": learning(features_extractor_class=Extractor),
     "noise images, 3x40x40": learning(env=noise(image(3, 40, 40)), policy="CnnPolicy"),
     "noise images, 12x84x84": learning(env=noise(image(12, 84, 84)), policy="CnnPolicy"),
@@ -138,30 +202,43 @@ ROWS = {
     "predict 1 observation": repeating(predicting(1)),
     "predict 1,000 observations": repeating(predicting(1000)),
     "predict 1,000 noise images": repeating(predicting(1000), env=noise(image(4, 84, 84)), policy="CnnPolicy"),
+    "predict_q 1 observation, against q_net": repeating(predicting(1, q_values=True)),
+    "predict_q 1,000 observations, against q_net": repeating(predicting(1000, q_values=True)),
     "evaluate_policy": repeating(lambda model: partial(evaluate_policy, model, Monitor(ACROBOT()), 1)),
-    "construct": repeating(lambda model: partial(type(model), "MlpPolicy", model.env)),
-    "save to memory": repeating(lambda model: lambda: model.save(io.BytesIO())),
+    "construct": repeating(constructing(0)),
+    "construct, Atari": repeating(constructing(0), **PONG),
+    "construct and learn to the first update": repeating(constructing(104)),
+    "save to memory": repeating(saving),
+    "save to disk": repeating(lambda model: partial(model.save, new_path())),
+    "save to memory, Atari": repeating(saving, **PONG),
     "load": repeating(loading),
+    "load, Atari": repeating(loading, **PONG),
+    "save a replay of 20,000 to disk": repeating(saving_replay, **FULL_REPLAY),
+    "save a replay of 4,000 to disk, Atari": repeating(saving_replay, **FULL_PONG),
+    "load a replay of 20,000": repeating(loading_replay, **FULL_REPLAY),
+    "load a replay of 4,000, Atari": repeating(loading_replay, **FULL_PONG),
 }
 
 
-def measure(prepare) -> float:
-    threads = {"ours": th.get_num_threads()} | {f"SB3 on {count}": count for count in thread_counts()}
-    runs = {name: prepare(DoubleDQN if name == "ours" else DQN) for name in threads}
+def measure(prepare) -> list[float]:
+    peers = {algorithm.__name__: (algorithm, th.get_num_threads()) for algorithm in OURS}
+    peers |= {f"SB3 on {count}": (DQN, count) for count in thread_counts()}
+    runs = {name: prepare(algorithm) for name, (algorithm, _) in peers.items()}
     for run in runs.values():
-        run(5)
+        run(2)
     start = time.perf_counter()
-    runs["SB3 on 1"](2)
-    repeats = max(1, round(2 * SECONDS_A_ROUND / (time.perf_counter() - start)))
+    runs["SB3 on 1"](1)
+    repeats = max(1, round(SECONDS_A_ROUND / (time.perf_counter() - start)))
 
     def turn(name):
-        with torch_threads(threads[name]):
+        with torch_threads(peers[name][1]):
             runs[name](repeats)
 
-    return speedup(interleave({name: partial(turn, name) for name in runs}, 5, CLOCK), "ours", "SB3", "learner")
+    times = interleave({name: partial(turn, name) for name in runs}, 5, CLOCK)
+    return [speedup(times, algorithm.__name__, "SB3", "learner") for algorithm in OURS]
 
 
 if __name__ == "__main__":
     for row, prepare in ROWS.items():
         if any(word in row for word in sys.argv[1:] or [""]):
-            print(f"| {row} | {measure(prepare):.1f}x |", flush=True)
+            print(f"| {row} | " + " | ".join(f"{ratio:.1f}x" for ratio in measure(prepare)) + " |", flush=True)

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
+import seaborn
 from rl_zoo3.utils import ALGOS, create_test_env, get_saved_hyperparams
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -43,12 +44,25 @@ def score(run: dict) -> dict:
     return run | {"timesteps": model.num_timesteps, "score": round(mean, 2), "score_sd": round(deviation, 2)}
 
 
+def plot(runs: pd.DataFrame, path: Path) -> None:
+    names = {"dueling_ddqn": "dueling_ddqn, shipped settings", "dqn": "SB3's dqn, the zoo's settings"}
+    runs = runs.assign(algo=runs.algo.map(names))
+    grid = seaborn.relplot(
+        runs, x="wall_seconds", y="score", hue="algo", style="algo", col="env", s=60, height=3, aspect=1.7,
+        facet_kws={"sharex": False, "sharey": False, "xlim": (0, 1.05 * runs.wall_seconds.max())},
+    )  # fmt: skip
+    grid.set_axis_labels("Seconds for the whole command, on one core", f"Score over {EPISODES} episodes")
+    grid.set_titles("{col_name}: a mark for each seed").legend.set_title("")
+    grid.savefig(path, dpi=120)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("envs", nargs="+", help="such as CartPole-v1")
     parser.add_argument("--seeds", type=int, default=5, help="how many, counted from 11")
     parser.add_argument("--dqn-seeds", type=int, default=1)
     parser.add_argument("--csv", help="where to write a row for each run")
+    parser.add_argument("--figure", help="where to draw them")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as logs, ThreadPoolExecutor(2) as pool:
@@ -60,4 +74,6 @@ if __name__ == "__main__":
         runs = pd.DataFrame(map(score, ours + theirs))
     if arguments.csv:
         runs.to_csv(arguments.csv, index=False)
+    if arguments.figure:
+        plot(runs, arguments.figure)
     print(runs.groupby(["env", "algo"]).agg({"score": ["count", "mean", "min", "max"], "wall_seconds": "median"}))

@@ -17,7 +17,8 @@ parser.add_argument("--env", default="SpaceInvadersNoFrameskip-v4")
 parser.add_argument("--step", type=int, default=100, help="the step of the game to show")
 arguments = parser.parse_args()
 
-model, env = DuelingDoubleDQN.load(arguments.model, device="cpu"), make_native_atari_env(arguments.env, 1, seed=0)
+model = DuelingDoubleDQN.load(arguments.model, device="cpu")
+env = make_native_atari_env(arguments.env, seed=0, wrapper_kwargs={"screen_size": model.observation_space.shape[-1]})
 observation = env.reset()
 for _ in range(arguments.step):
     observation = env.step(model.predict(observation)[0])[0]

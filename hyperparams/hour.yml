@@ -24,5 +24,5 @@ atari:
   train_freq: 1
   gradient_steps: 1
   target_update_interval: 2000
-  exploration_fraction: 0.06
+  exploration_fraction: 0.04
   exploration_final_eps: 0.01

@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from sb3_double_dueling import DuelingDoubleDQN
@@ -51,6 +52,28 @@ def test_saliency_example(run_example):
     env.close()
     run_example("saliency.py", "agent.zip", "--step", "5")
     assert Path("saliency.png").stat().st_size > 5000
+
+
+def test_lunar_lander_study(run_example):
+    run_example(
+        "lunar_lander_study.py", *["--seeds", "1", "--intervals", "10", "--n-timesteps", "200", "--eval-episodes", "1"]
+    )
+    runs = pd.read_csv("studies/lunar_lander_study/runs.csv")
+    assert list(runs.algo) == ["vanilla_dqn", "ddqn"]
+    assert (set(runs.status), set(runs.n_episodes), set(runs.n_updates)) == ({"finished"}, {5}, {200 - 64})
+    assert set(runs.n_parameters) == {9 * 400 + 401 * 300 + 301 * 4}
+
+
+def test_space_invaders_study_on_colour_frames(run_example):
+    small = "--algos dueling_ddqn --seeds 1 --n-timesteps 100 --eval-episodes 1 --n-evaluations 1"
+    run_example("space_invaders_study.py", "--settings", "rgb", *small.split())
+    (agent,) = Path("studies").rglob("SpaceInvadersNoFrameskip-v4.zip")
+    model = DuelingDoubleDQN.load(agent)
+    assert model.observation_space.shape == (12, 84, 84)
+    assert model.exploration_rate == pytest.approx(1 - 0.9 * 100 / 1_000_000)
+    assert (type(model.policy.optimizer).__name__, model.max_grad_norm, model.loss) == ("RMSprop", 1, "mse")
+    assert model.q_net.value_net[0].weight.shape == (1, 512) and abs(model.q_net.parameters_to_vector()).max() <= 0.02
+    assert set(pd.read_csv("studies/space_invaders_rgb/runs.csv").status) == {"finished"}
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -19,6 +19,7 @@ from sb3_double_dueling import (
     DuelingMlpPolicy,
     DuelingMultiInputPolicy,
 )
+from sb3_double_dueling.atari import make_native_atari_env
 from sb3_double_dueling.policies import with_one_stream
 
 POLICIES = [(DuelingMlpPolicy, VECTOR), (DuelingCnnPolicy, IMAGE), (DuelingMultiInputPolicy, DICT)]
@@ -130,3 +131,14 @@ def test_one_stream_is_the_dueling_network_without_its_value_stream(space, optio
     single = small(DoubleDQN, NoiseEnv(space), policy_kwargs=with_one_stream(policy_for(space), options)).q_net
     del dueling.value_net
     assert [p.shape for p in single.parameters()] == [p.shape for p in dueling.parameters()]
+
+
+def test_the_convolutions_stay_alive_under_layer_norm():
+    """With torch's own initial weights, most of the last one's channels are dead by then, or all."""
+    env = make_native_atari_env("SpaceInvadersNoFrameskip-v4", seed=0, wrapper_kwargs={"screen_size": 52})
+    options = {"learning_rate": 1e-3, "learning_starts": 1500, "buffer_size": 1500, "n_steps": 5}
+    model = DuelingDoubleDQN("CnnPolicy", env, layer_norm=True, seed=0, device="cpu", **options).learn(1500)
+    env.close()
+    model.train(150, 32)
+    features = model.q_net.features_extractor(model.replay_buffer.sample(100).observations / 255)
+    assert features.reshape(100, 64, -1).amax((0, 2)).count_nonzero() > 40
