@@ -10,10 +10,6 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as stock
 from torch import nn
 
-#: A LayerNorm hides the scale of the features before it, so nothing keeps them from shrinking. From torch's small
-#: initial weights, a few hundred updates can switch off every unit of the last convolution for good.
-_CONVOLUTION_GAIN = 4
-
 
 def has_offset(space: spaces.Space) -> bool:
     """Whether a discrete space, or one in a Dict, starts somewhere else than at 0."""
@@ -52,9 +48,6 @@ class QNetwork(stock.QNetwork):
             for module in self.features_extractor.modules():
                 if type(module) is NatureCNN and len(module.linear) == 2:
                     module.linear.insert(1, nn.LayerNorm(module.features_dim))
-                if type(module) in (NatureCNN, NatureConvolutions):
-                    for convolution in module.cnn[:-1:2]:  # type: ignore[index,union-attr]
-                        convolution.weight.data *= _CONVOLUTION_GAIN
 
     def _make_mlp(self, n_inputs: int, hidden: list[int], n_outputs: int) -> nn.Sequential:
         norms: list[type[nn.Module]] = [nn.LayerNorm] if self.layer_norm else []

@@ -13,6 +13,10 @@ from torch import nn
 
 from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork
 
+#: A LayerNorm hides the scale of the features before it, so nothing keeps them from shrinking. From torch's small
+#: initial weights, a few hundred updates can switch off every unit of the last convolution for good.
+_CONVOLUTION_GAIN = 4
+
 
 class MlpPolicy(stock.DQNPolicy):
     """SB3's ``MlpPolicy``, for discrete spaces that start anywhere.
@@ -35,13 +39,20 @@ class MlpPolicy(stock.DQNPolicy):
     def make_q_net(self) -> QNetwork:
         arguments = self._update_features_extractor(self.net_args, features_extractor=None)
         network = self._network_class(**arguments, **self._network_options())
-        if (std := self.init_std) is not None:
-            for layer in network.modules():
-                if isinstance(layer, nn.Linear | nn.Conv2d):
-                    nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
-                    if layer.bias is not None:
-                        nn.init.zeros_(layer.bias)
+        self._initialize(network)
         return network.to(self.device)
+
+    def _initialize(self, network: QNetwork) -> None:
+        """Not in the network's constructor, which ``load`` hands an extractor that is already trained."""
+        std = self.init_std
+        for module in network.modules():
+            if std is not None and isinstance(module, nn.Linear | nn.Conv2d):
+                nn.init.trunc_normal_(module.weight, std=std, a=-2 * std, b=2 * std)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+            elif std is None and self.layer_norm and type(module) in (NatureCNN, NatureConvolutions):
+                for convolution in module.cnn[:-1:2]:  # type: ignore[index,union-attr]
+                    convolution.weight.data *= _CONVOLUTION_GAIN
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self._network_options() | {"init_std": self.init_std}
