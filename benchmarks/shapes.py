@@ -155,6 +155,7 @@ def evaluation():
 
 PONG = {"env": lambda: make_native_atari_env("PongNoFrameskip-v4", 4), "policy": "CnnPolicy"}
 FULL_REPLAY = {"steps": 20_000, "options": {"learning_starts": 20_000}}
+DEFAULT_REPLAY = {"steps": 20_000, "options": {"learning_starts": 20_000, "buffer_size": 1_000_000}}
 FULL_PONG = PONG | {"steps": 4000, "options": {"learning_starts": 4000, "buffer_size": 4000}}
 ROWS = {
     "width 16, batch 8": learning(net_arch=[16, 16], batch_size=8),
@@ -214,8 +215,10 @@ ROWS = {
     "load": repeating(loading),
     "load, Atari": repeating(loading, **PONG),
     "save a replay of 20,000 to disk": repeating(saving_replay, **FULL_REPLAY),
+    "save a replay of 20,000 in the default 1M slots": repeating(saving_replay, **DEFAULT_REPLAY),
     "save a replay of 4,000 to disk, Atari": repeating(saving_replay, **FULL_PONG),
     "load a replay of 20,000": repeating(loading_replay, **FULL_REPLAY),
+    "load a replay of 20,000 in the default 1M slots": repeating(loading_replay, **DEFAULT_REPLAY),
     "load a replay of 4,000, Atari": repeating(loading_replay, **FULL_PONG),
 }
 

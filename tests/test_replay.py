@@ -207,6 +207,25 @@ def test_atari_takes_one_frame_a_transition_and_equals_stock_storage(make_env):
     assert size / 600 < 7500 and peak < 1.1 * size
 
 
+@pytest.mark.parametrize("n_steps", [0, 30])
+@pytest.mark.parametrize("space", [VECTOR, DICT])
+def test_empty_slots_are_not_saved_and_can_be_filled_after_loading(space, n_steps):
+    def fill(buffer, count):
+        space.seed(count)
+        for step in range(count):
+            buffer.add(space.sample(), space.sample(), np.array([step]), np.array([step]), np.array([False]), [{}])
+
+    original = CompactReplayBuffer(100_000, space, ACTIONS, "cpu")
+    fill(original, n_steps)
+    data = pickle.dumps(original)
+    assert len(data) < 20_000
+    loaded = pickle.loads(data)
+    for buffer in (original, loaded):
+        fill(buffer, 50)
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "continues"):
+        np.testing.assert_equal(getattr(loaded, name), getattr(original, name))
+
+
 def test_frames_are_allocated_on_first_use_and_freed_when_overwritten():
     space = spaces.Box(0, 255, (4, 84, 84), np.uint8)
     tracemalloc.start()

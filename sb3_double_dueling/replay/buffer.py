@@ -13,12 +13,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_double_dueling.files import NewerFormat
 from sb3_double_dueling.replay.batch import Batch
-from sb3_double_dueling.replay.storage import make_storage
+from sb3_double_dueling.replay.storage import make_storage, with_rows
 
 if TYPE_CHECKING:
     from sb3_double_dueling.replay.priorities import Priorities
 
 FORMAT_VERSION = 1
+_SCALARS = ("actions", "rewards", "dones", "timeouts", "continues")
 
 
 @cache
@@ -87,10 +88,19 @@ class CompactReplayBuffer(NStepReplayBuffer):
     def next_observations(self) -> Any:  # type: ignore[override]
         return self._whole({key: storage.next_observations for key, storage in self._storages.items()})
 
+    def _arrays_with(self, n_slots: int) -> dict[str, Any]:
+        storages = {key: storage.with_slots(n_slots) for key, storage in self._storages.items()}
+        return {name: with_rows(getattr(self, name), n_slots) for name in _SCALARS} | {"_storages": storages}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the empty slots, which are most of a short run's buffer."""
+        return self.__dict__ | self._arrays_with(self.size())
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format_version"] > FORMAT_VERSION:
             raise NewerFormat(f"replay format {state['format_version']}", FORMAT_VERSION)
         self.__dict__.update(state)
+        self.__dict__.update(self._arrays_with(self.buffer_size))
 
     def add(
         self,
@@ -141,10 +151,9 @@ class CompactReplayBuffer(NStepReplayBuffer):
             self.priorities.add(0, self.size() * self.n_envs)
 
     def bytes_per_transition(self) -> float:
-        scalars = (self.actions, self.rewards, self.dones, self.timeouts, self.continues)
         tree = 0 if self.priorities is None else 16
         observations = sum(storage.bytes_per_transition() for storage in self._storages.values())
-        return observations + sum(array.itemsize for array in scalars) + tree
+        return observations + sum(getattr(self, name).itemsize for name in _SCALARS) + tree
 
     def warm_up(self) -> None:
         """Load the compiled code."""

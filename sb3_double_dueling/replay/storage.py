@@ -1,5 +1,6 @@
 """Where observations are kept: small ones in plain arrays, large ones as frames that are stored once."""
 
+import copy
 import math
 from typing import Any
 
@@ -12,6 +13,15 @@ _MAX_FRAMES = 64
 _OBJECT_BYTES = 56
 
 Frames = tuple[bytes, ...]
+
+
+def with_rows(array: np.ndarray, n_rows: int) -> np.ndarray:
+    """The array cut to this length, or followed by zeros that take no memory until they are written."""
+    if n_rows <= len(array):
+        return array[:n_rows]
+    longer = np.zeros((n_rows, *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer
 
 
 class FrameArray:
@@ -59,9 +69,9 @@ class FrameArray:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         positions, within = self._locate(index)
-        copy = self.join(self.cells.take(positions.ravel()).reshape(positions.shape))
-        copy.flags.writeable = False  # a write to it would be lost
-        return copy[within]
+        joined = self.join(self.cells.take(positions.ravel()).reshape(positions.shape))
+        joined.flags.writeable = False  # a write to it would be lost
+        return joined[within]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         positions, within = self._locate(index)
@@ -105,6 +115,12 @@ class PlainStorage:
     def bytes_per_transition(self) -> float:
         return 2 * self.observations[0, 0].nbytes
 
+    def with_slots(self, n_slots: int) -> "PlainStorage":
+        resized = copy.copy(self)
+        resized.observations = with_rows(self.observations, n_slots)
+        resized.next_observations = with_rows(self.next_observations, n_slots)
+        return resized
+
 
 class FrameStorage:
     """Shares a frame only when its bytes equal those of a recent one, so it assumes nothing about the stacking."""
@@ -147,6 +163,10 @@ class FrameStorage:
         """As measured so far; one new frame a step until there is enough to tell."""
         new_frames = self._n_new_frames / self._n_added if self._n_added >= 256 else 1
         return new_frames * (len(self._padding) + _OBJECT_BYTES) + _OBJECT_BYTES + 8 * self.observations.n_frames + 16
+
+    def with_slots(self, n_slots: int) -> "FrameStorage":
+        """An empty slot is saved as one byte, so none is cut."""
+        return self
 
 
 def make_storage(shape: tuple[int, ...], dtype: np.dtype) -> PlainStorage | FrameStorage:

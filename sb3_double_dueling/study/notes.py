@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations, islice
 from typing import Any
 
@@ -28,7 +28,7 @@ def describe_setup(results: Results) -> list[str]:
         lines.append(f"The variants use {source}{changes}.")
         if extras:
             lines[-1] += (
-                f" These include {' and '.join(extras)}, which can hide what Double and Dueling do;"
+                f" These include {_listed(extras)}, which can hide what Double and Dueling do;"
                 " --conf-file plain has none of that."
             )
         else:
@@ -138,7 +138,7 @@ def _same_experiments(results: Results) -> Iterator[str]:
     finished = results.runs[(results.runs.status == "finished") & results.runs.algo.isin(VARIANTS)]
     for settings in _identical_groups(finished, "setting", "algo"):
         yield (
-            f"{' and '.join(settings)} are the same experiment: they gave identical weights in every "
+            f"{_listed(settings)} are the same experiment: they gave identical weights in every "
             "pair of unbroken runs, so they are not separate evidence."
             + " The weights change only once every train_freq steps, so shorter target intervals act alike."
             * _intervals_act_alike([results.study["settings"][setting] for setting in settings])
@@ -146,7 +146,7 @@ def _same_experiments(results: Results) -> Iterator[str]:
     for setting, group in finished.groupby("setting", sort=False):
         for algos in _identical_groups(group, "algo", "setting"):
             yield (
-                f"{' and '.join(ALGOS[algo].label for algo in algos)} gave identical weights for every seed"
+                f"{_listed([ALGOS[algo].label for algo in algos])} gave identical weights for every seed"
                 f"{f' at {setting}' if setting else ''}: the Double target never chose another action, "
                 "as when the target network is copied before every update. One curve hides the other."
             )
@@ -231,6 +231,10 @@ def replay_command(results: Results) -> str | None:
             ]
         )
     return None
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 
 
 def _pairs(values: dict[str, Any]) -> str:
