@@ -46,7 +46,7 @@ MountainCar-v0:
   <<: *eight_envs
   # Its velocity is too small a number for the first layer to notice.
   env_wrapper:
-    - gymnasium.wrappers.RescaleObservation: {min_obs: -1.0, max_obs: 1.0}
+    - gymnasium.wrappers.RescaleObservation: {min_obs: -1, max_obs: 1}
   n_timesteps: 240_000
   learning_rate: lin_2e-3
   gamma: 0.99
