@@ -1,23 +1,36 @@
-"""The examples and the manual's Python samples run, and the manual's links lead somewhere."""
+"""The examples and the manual's samples run, and the manual's links lead somewhere."""
 
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import yaml
+from test_zoo_helpers import EARLY, SHORT, train, zoo
 
-from sb3_double_dueling import DuelingDoubleDQN
+from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN
 from sb3_double_dueling.atari import make_native_atari_env
+from sb3_double_dueling.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SAMPLES = {
-    f"{page.stem}-{number}": sample
-    for page in PAGES
-    for number, sample in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def samples(language):
+    return {f"{page.stem}-{number}": block for page in PAGES for number, block in enumerate(blocks(page, language))}
+
+
+def commands(page):
+    """Those of this package and of the zoo, without installs and benchmarks."""
+    lines = re.split(r"\n|&&", "".join(blocks(page, "sh")).replace("\\\n", ""))
+    return [shlex.split(line) for line in lines if line.strip().startswith(("sb3-double", "python -m rl_zoo3"))]
 
 
 @pytest.fixture
@@ -76,10 +89,46 @@ def test_space_invaders_study_on_colour_frames(run_example):
     assert set(pd.read_csv("studies/space_invaders_rgb/runs.csv").status) == {"finished"}
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", samples("python"))
 def test_sample_runs_without_an_error(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(SAMPLES[name], {"__name__": "sample"})
+    exec(samples("python")[name], {"__name__": "sample"})
+
+
+@pytest.mark.parametrize("name", samples("yaml"))
+def test_settings_sample_trains(name, tmp_path):
+    content = yaml.safe_load(samples("yaml")[name])
+    content = {"CartPole-v1": content | {"n_timesteps": 1}} if "callback" in content else content
+    (env,) = content
+    (tmp_path / "mine.yml").write_text(yaml.safe_dump(content))
+    env = env.replace("atari", "PongNoFrameskip-v4")
+    run = train(tmp_path, *SHORT, "--conf-file", tmp_path / "mine.yml", "--hyperparams", *EARLY, env=env)
+    assert DoubleDQN.load(run / f"{env}.zip")._n_updates > 0
+
+
+MY_ENVS = """
+import gymnasium as gym
+gym.register("Maze-v0", lambda size: gym.make("FrozenLake-v1", desc=["S" + "F" * (size - 2) + "G"]))
+"""
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_commands_run_in_their_order_at_a_small_size(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("my_envs.py").write_text(MY_ENVS)
+    # Only a study that a later command replays has to train.
+    small_study = ["--algos", "ddqn", "--seeds", "3", "-n", "96", "--eval-episodes", "1", "--n-evaluations", "1"]
+    is_replayed = any("studies/LunarLander-v3" in command for command in commands(page))
+    for program, *words in commands(page):
+        if program == "python":
+            name = words[1].removeprefix("rl_zoo3.")
+            zoo(name, *words[2:], *(SHORT if name == "train" else ["--no-render", "-n", "12"]))
+        elif words[0] == "compare":
+            trains = is_replayed and words[1:] == ["--env", "LunarLander-v3"]
+            assert main([*words, *(small_study if trains else ["--dry-run"])]) == 0
+        else:
+            assert main(words) == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

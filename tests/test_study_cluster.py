@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from sb3_double_dueling import study
-from sb3_double_dueling.study.worker import Event
+from sb3_double_dueling.study.events import Event
 
 
 class Remote:

@@ -28,7 +28,7 @@ def describe_setup(results: Results) -> list[str]:
         lines.append(f"The variants use {source}{changes}.")
         if extras:
             lines[-1] += (
-                f" These include {_listed(extras)}, which can hide what Double and Dueling do;"
+                f" These include {_with_and(extras)}, which can hide what Double and Dueling do;"
                 " --conf-file plain has none of that."
             )
         else:
@@ -138,7 +138,7 @@ def _same_experiments(results: Results) -> Iterator[str]:
     finished = results.runs[(results.runs.status == "finished") & results.runs.algo.isin(VARIANTS)]
     for settings in _identical_groups(finished, "setting", "algo"):
         yield (
-            f"{_listed(settings)} are the same experiment: they gave identical weights in every "
+            f"{_with_and(settings)} are the same experiment: they gave identical weights in every "
             "pair of unbroken runs, so they are not separate evidence."
             + " The weights change only once every train_freq steps, so shorter target intervals act alike."
             * _intervals_act_alike([results.study["settings"][setting] for setting in settings])
@@ -146,7 +146,7 @@ def _same_experiments(results: Results) -> Iterator[str]:
     for setting, group in finished.groupby("setting", sort=False):
         for algos in _identical_groups(group, "algo", "setting"):
             yield (
-                f"{_listed([ALGOS[algo].label for algo in algos])} gave identical weights for every seed"
+                f"{_with_and([ALGOS[algo].label for algo in algos])} gave identical weights for every seed"
                 f"{f' at {setting}' if setting else ''}: the Double target never chose another action, "
                 "as when the target network is copied before every update. One curve hides the other."
             )
@@ -233,7 +233,7 @@ def replay_command(results: Results) -> str | None:
     return None
 
 
-def _listed(names: Sequence[str]) -> str:
+def _with_and(names: Sequence[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 
 

@@ -15,36 +15,13 @@ import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from sb3_double_dueling.study import folder as files
+from sb3_double_dueling.study.events import Event, Stopped
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 _READY = b"sb3-double-dueling: ready\n"
-
-
-class Event(NamedTuple):
-    """
-    :param progress: How much of the job is done, from 0 to 1
-    :param activity: What it is doing, or "done", or "died"
-    :param can_checkpoint: Whether the answer "stop" would make it write a checkpoint
-    :param saved: Whether its folder has just become worth copying
-    :param error: How the process died
-    """
-
-    progress: float
-    activity: str
-    can_checkpoint: bool = False
-    saved: bool = False
-    error: str = ""
-
-    @property
-    def is_last(self) -> bool:
-        return self.activity in ("done", "died")
-
-
-class Stopped(Exception):
-    """The job was told to stop."""
 
 
 class Worker:

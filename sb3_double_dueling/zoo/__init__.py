@@ -7,14 +7,7 @@ import functools
 import inspect
 from typing import Any
 
-from sb3_double_dueling.algorithms import DoubleDQN, DuelingDoubleDQN, DuelingDQN, VanillaDQN
-
-VARIANTS: dict[str, type[VanillaDQN]] = {
-    "vanilla_dqn": VanillaDQN,
-    "ddqn": DoubleDQN,
-    "dueling_dqn": DuelingDQN,
-    "dueling_ddqn": DuelingDoubleDQN,
-}
+from sb3_double_dueling.zoo.variants import VARIANTS
 
 
 def add_algorithms() -> None:

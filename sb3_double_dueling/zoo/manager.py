@@ -22,10 +22,10 @@ from sb3_double_dueling.callbacks.target_q import TargetQCallback
 from sb3_double_dueling.checkpoints import load_checkpoint
 from sb3_double_dueling.files import atomic_write, remove_partial_files
 from sb3_double_dueling.policies import with_one_stream
-from sb3_double_dueling.zoo import VARIANTS
 from sb3_double_dueling.zoo.hyperparams import read_block, resolve_conf_file
 from sb3_double_dueling.zoo.observations import policy_for
 from sb3_double_dueling.zoo.settings import clean_settings, setting_defaults, without_empty
+from sb3_double_dueling.zoo.variants import VARIANTS
 
 RUN_FILE = "resume.yml"
 RUN_FILE_VERSION = 1
