@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
@@ -121,6 +122,8 @@ def test_commands_run_in_their_order_at_a_small_size(page, tmp_path, monkeypatch
     small_study = ["--algos", "ddqn", "--seeds", "3", "-n", "96", "--eval-episodes", "1", "--n-evaluations", "1"]
     is_replayed = any("studies/LunarLander-v3" in command for command in commands(page))
     for program, *words in commands(page):
+        if "--ray-address" in words and not find_spec("ray"):
+            continue
         if program == "python":
             name = words[1].removeprefix("rl_zoo3.")
             zoo(name, *words[2:], *(SHORT if name == "train" else ["--no-render", "-n", "12"]))
