@@ -12,7 +12,9 @@ LunarLander-v3:
   max_grad_norm: null
   batch_size: 64
   buffer_size: 10_000
-  learning_starts: 64
+  # As in the study's code, a time limit counts as a termination, and about 20 random episodes come first.
+  replay_buffer_kwargs: "dict(handle_timeout_termination=False)"
+  learning_starts: 1900
   train_freq: 1
   gradient_steps: 1
   target_update_interval: 100
