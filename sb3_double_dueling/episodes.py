@@ -28,6 +28,7 @@ class Episode:
     :param env_rewards: The env's own rewards, before any clipping or normalization. Their sum is the score.
         Filled only for an env with a ``Monitor``, in this process
     :param cut: Whether a time limit ended it
+    :param truncated: Whether that limit was the env's own, and not ``max_steps``
     """
 
     max_q: list[float] = field(default_factory=list)
@@ -35,6 +36,7 @@ class Episode:
     terminals: list[bool] = field(default_factory=list)
     env_rewards: list[float] = field(default_factory=list)
     cut: bool = False
+    truncated: bool = False
 
     def record(self, max_q: float, reward: float, done: bool, info: dict[str, Any], max_steps: float) -> bool:
         """Add one step, and return whether the game is over."""
@@ -46,7 +48,7 @@ class Episode:
         ended = done and not lost_life
         if not ended and len(self.rewards) < max_steps:
             return False
-        self.cut = bool(truncated or not ended)
+        self.cut, self.truncated = bool(truncated or not ended), bool(truncated)
         return True
 
 

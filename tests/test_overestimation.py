@@ -79,6 +79,15 @@ def test_rolls_on_past_a_time_limit_and_never_fills_in_q(q):
     assert [env.step(np.zeros(1))[2][0] for _ in range(5)] == [False] * 4 + [True]
 
 
+@pytest.mark.parametrize("gamma", [0.9, 1.0])
+@pytest.mark.parametrize("env", [TimeLimit(Corridor(), 5), Corridor(own_limit=5)])
+def test_the_return_ends_at_a_time_limit_that_the_replay_counts_as_a_termination(gamma, env):
+    model = dqn_that_predicts(10, gamma, replay_buffer_kwargs={"handle_timeout_termination": False})
+    result = measure_overestimation(model, [vec(env)], 3)
+    assert result.true_return == pytest.approx(np.mean([sum(gamma**k for k in range(5 - t)) for t in range(5)]))
+    assert (result.n_states, result.n_left_out) == (15, 0)
+
+
 def test_states_near_a_cut_that_cannot_be_lifted_are_left_out_and_counted():
     # 0.9 ** 44 is the first power below 1%, so 57 of 100 states have 44 rewards ahead.
     result = measure_overestimation(dqn_that_predicts(10, 0.9), [vec(Corridor(own_limit=100))], 2)

@@ -71,15 +71,18 @@ def measure_overestimation(
     gamma: float = model.gamma  # type: ignore[attr-defined]
     horizon = _horizon(gamma)
     roll_on = int(horizon) if math.isfinite(horizon) else 0
+    # A replay that counts a time limit as a termination teaches a return that ends there.
+    bootstraps = getattr(getattr(model, "replay_buffer", None), "handle_timeout_termination", True)
     with global_random_state_kept(), ExitStack() as stack:
         for env in envs:
             stack.enter_context(normalized_as_in_training(model, env))
-            limit = stack.enter_context(_time_limit_extended(env, roll_on)) or max_steps
+            limit = stack.enter_context(_time_limit_extended(env, roll_on if bootstraps else 0)) or max_steps
         episodes = play_episodes(q_function_of(model), envs, n_episodes, seed=seed, max_steps=limit + roll_on)
 
     # Steps too near a cut go from every episode. Keeping them from those that ended
     # in time would select states by their outcome.
-    earliest_cut = min((len(episode.rewards) for episode in episodes if episode.cut), default=None)
+    cut = [episode for episode in episodes if episode.cut and (bootstraps or not episode.truncated)]
+    earliest_cut = min((len(episode.rewards) for episode in cut), default=None)
     usable = limit if earliest_cut is None else int(np.clip(earliest_cut - horizon + 1, 0, limit))
     predicted = np.concatenate([episode.max_q[:usable] for episode in episodes])
     obtained = np.concatenate([_discounted_returns(episode, gamma)[:usable] for episode in episodes])
