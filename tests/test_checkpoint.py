@@ -466,5 +466,5 @@ def test_resume_names_what_is_wrong_and_keeps_the_logs(tmp_path):
 
     record = run / "CartPole-v1/resume.yml"
     record.write_text(record.read_text().replace("format_version: 1", "format_version: 2"))
-    with pytest.raises(ValueError, match=r"resume\.yml has format 2"):
+    with pytest.raises(ValueError, match=r"resume\.yml format 2.*upgrade"):
         resume(run)

@@ -70,11 +70,11 @@ def test_saliency_example(run_example):
 
 def test_lunar_lander_study(run_example):
     run_example(
-        "lunar_lander_study.py", *["--seeds", "1", "--intervals", "10", "--n-timesteps", "200", "--eval-episodes", "1"]
+        "lunar_lander_study.py", *["--seeds", "1", "--intervals", "10", "--n-timesteps", "2000", "--eval-episodes", "1"]
     )
     runs = pd.read_csv("studies/lunar_lander_study/runs.csv")
     assert list(runs.algo) == ["vanilla_dqn", "ddqn"]
-    assert (set(runs.status), set(runs.n_episodes), set(runs.n_updates)) == ({"finished"}, {5}, {200 - 64})
+    assert (set(runs.status), set(runs.n_episodes), set(runs.n_updates)) == ({"finished"}, {5}, {2000 - 1900})
     assert set(runs.n_parameters) == {9 * 400 + 401 * 300 + 301 * 4}
 
 

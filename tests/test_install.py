@@ -64,7 +64,8 @@ def install(tmp_path, how):
 def test_the_zoo_command_trains_after_an_install(tmp_path, how):
     python, source = install(tmp_path, how)
     shutil.rmtree(source, ignore_errors=True)
-    options = ["--algo", "dueling_ddqn", "--env", "LunarLander-v3", "-n", 1200, "--log-interval", 1]
+    # The log is printed as episodes end, and one must end in the 1,000 steps after learning starts.
+    options = ["--algo", "dueling_ddqn", "--env", "LunarLander-v3", "-n", 2100, "--log-interval", 1]
     output = run(python, "-m", "rl_zoo3.train", *options, cwd=tmp_path)
     assert f"Loading hyperparameters from: {tmp_path / 'venv'}" in output
     assert "mean_target_q" in output
