@@ -1,6 +1,6 @@
 """Repeat Saasha Nair's LunarLander study: DQN against Double DQN at three target intervals.
 
-The 30 runs take about 12 minutes of one core each. Run it again to continue after a stop.
+The 30 runs take 6 to 12 minutes of one core each. Run it again to continue after a stop.
 """
 
 import argparse
