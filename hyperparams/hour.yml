@@ -11,10 +11,12 @@ atari:
   n_envs: 16
   policy: CnnPolicy
   n_timesteps: 2_400_000
-  policy_kwargs: "dict(features_extractor_kwargs=dict(features_dim=256), optimizer_kwargs=dict(eps=1.5e-4))"
+  policy_kwargs: >-
+    dict(features_extractor_kwargs=dict(features_dim=256),
+    optimizer_class=th.optim.AdamW, optimizer_kwargs=dict(eps=1.5e-4, weight_decay=0.1))
   layer_norm: true
-  learning_rate: lin_1e-3
-  n_steps: 5
+  learning_rate: lin_5e-4
+  n_steps: 3
   gamma: 0.99
   prioritized_replay: true
   prioritized_replay_alpha: 0.5
@@ -22,7 +24,7 @@ atari:
   buffer_size: 500_000
   learning_starts: 10_000
   train_freq: 1
-  gradient_steps: 1
+  gradient_steps: 2
   target_update_interval: 2000
   exploration_fraction: 0.04
   exploration_final_eps: 0.01
