@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch as th
 from hypothesis import HealthCheck, settings
@@ -12,3 +14,9 @@ settings.load_profile("quick")
 def one_torch_thread():
     """Tests run side by side, and torch's threads would fight over the cores."""
     th.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_interrupts():
+    """Started as a background job, pytest inherits an ignored SIGINT, which the package leaves ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
