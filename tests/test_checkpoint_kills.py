@@ -90,7 +90,6 @@ def run_zoo(folder, total, *options):
 
 def child(last_step, job, *args):
     os.setpgid(0, 0)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     Witness.last_step = last_step
     # SubprocVecEnv then forks its workers from here, which spares them the imports.
