@@ -13,7 +13,7 @@ parser.add_argument(
     "--settings", choices=["hour", "grey", "rgb"], default="hour", help="the recipe, or the study's on such frames"
 )
 parser.add_argument("--algos", nargs="+", default=["vanilla_dqn", "ddqn", "dueling_dqn", "dueling_ddqn"])
-parser.add_argument("--seeds", type=int, default=7, help="about 20 minutes each on 2 cores")
+parser.add_argument("--seeds", type=int, default=8, help="about 20 minutes each on 2 cores")
 parser.add_argument("--n-timesteps", type=int, default=500_000)
 parser.add_argument("--eval-episodes", type=int, default=100)
 parser.add_argument("--n-evaluations", type=int, default=5)
