@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sb3_double_dueling.study.algos import BASELINES, VARIANTS
 from sb3_double_dueling.study.folder import RECORD, STUDY, StudyError, read_study
+from sb3_double_dueling.variants import BASELINES, FACTORIAL, VARIANTS
 
 FAILED_RUNS, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -99,7 +99,7 @@ def _add_compare_options(parser: argparse.ArgumentParser) -> None:
     add("--env", required=True, metavar="ID", help="a Gymnasium id, such as LunarLander-v3 or ALE/Pong-v5")
     add(
         "--algos", metavar="ALGO", **names,
-        help=f"default: {' '.join(VARIANTS)}; baselines on the zoo's own settings: {' '.join(BASELINES)}",
+        help=f"{' '.join(VARIANTS)}, or the baselines {' '.join(BASELINES)} (default: {' '.join(FACTORIAL)})",
     )  # fmt: skip
     either = group.add_mutually_exclusive_group().add_argument
     either("--seeds", type=_seed_count, metavar="N", help="train on the seeds 1 to N (default: 5)")

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from test_zoo_helpers import train
 
 from sb3_double_dueling import DoubleDQN, register
+from sb3_double_dueling.variants import VARIANTS
 from sb3_double_dueling.zoo.hyperparams import SHIPPED, read_blocks, resolve_conf_file
 from sb3_double_dueling.zoo.settings import clean_settings
-from sb3_double_dueling.zoo.variants import VARIANTS
 
 CLEAN = """\
 CartPole-v1:
@@ -147,7 +147,7 @@ def test_a_missing_file_lists_the_shipped_settings():
 def test_shipped_settings_are_valid_for_every_variant(path):
     assert resolve_conf_file(path.stem) == str(path)
     for block in read_blocks(str(path)).values():
-        for algorithm in VARIANTS.values():
+        for algorithm in (variant.algorithm for variant in VARIANTS.values()):
             assert clean_settings(block, path.name, algorithm).keys() == block.keys()
 
 

@@ -11,9 +11,9 @@ from scipy import stats
 
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.study import report, reporting, tables
-from sb3_double_dueling.study.algos import BASELINES, VARIANTS
 from sb3_double_dueling.study.figures import across_seeds, draw_figures
 from sb3_double_dueling.study.results import read_results
+from sb3_double_dueling.variants import BASELINES, VARIANTS
 
 STEPS = 5_000_000
 FIGURES = {

@@ -8,7 +8,7 @@ from scipy import stats
 
 from sb3_double_dueling.study import statistics
 from sb3_double_dueling.study.statistics import effects, holm, mean_interval
-from sb3_double_dueling.study.verdicts import FACTORIAL
+from sb3_double_dueling.study.verdicts import EFFECTS
 
 N_STUDIES = 1000
 
@@ -16,7 +16,7 @@ N_STUDIES = 1000
 def factorial(scores):
     """The report's three effects, from a row of scores for each variant."""
     samples = [dict(enumerate(row)) for row in scores]
-    return effects([list(zip(weights, samples, strict=True)) for weights in FACTORIAL.values()])
+    return effects([list(zip(weights.values(), samples, strict=True)) for weights in EFFECTS.values()])
 
 
 def pair(new, old):

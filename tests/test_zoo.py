@@ -12,8 +12,8 @@ from stable_baselines3 import DQN
 from test_zoo_helpers import EARLY, SHORT, Observing, replay, train, zoo
 
 from sb3_double_dueling import DoubleDQN, register
+from sb3_double_dueling.variants import VARIANTS
 from sb3_double_dueling.zoo.observations import flatten_if_needed
-from sb3_double_dueling.zoo.variants import VARIANTS
 
 
 def saved_settings(run):
@@ -42,7 +42,7 @@ def test_a_failed_registration_warns_and_leaves_the_zoo_importable(tmp_path):
 @pytest.mark.parametrize("algo", VARIANTS)
 def test_each_variant_trains_and_replays(tmp_path, algo, capsys):
     run = train(tmp_path, "-n", 1200, "--eval-freq", 600, "--eval-episodes", 1, algo=algo, env="Acrobot-v1")
-    model = VARIANTS[algo].load(run / "Acrobot-v1.zip")
+    model = VARIANTS[algo].algorithm.load(run / "Acrobot-v1.zip")
     assert model.num_timesteps == 1200
     assert model._n_updates > 0
     assert len((run / "target_q.csv").read_text().splitlines()) > 1

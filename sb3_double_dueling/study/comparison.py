@@ -12,12 +12,12 @@ import cloudpickle
 from rich.console import Console
 
 from sb3_double_dueling.study import folder as files
-from sb3_double_dueling.study.algos import ALGOS, BASELINES, VARIANTS
 from sb3_double_dueling.study.envs import find_env
 from sb3_double_dueling.study.folder import StudyError
 from sb3_double_dueling.study.options import Options, whole_number
 from sb3_double_dueling.study.scheduler import AnyWorker, Task, run_tasks
 from sb3_double_dueling.study.worker import Worker
+from sb3_double_dueling.variants import ALGOS, BASELINES, FACTORIAL
 
 if TYPE_CHECKING:
     from sb3_double_dueling.study.plan import Plan
@@ -32,7 +32,7 @@ BASELINE_WEIGHT = 4
 def compare(
     env: str,
     *,
-    algos: Sequence[str] = tuple(VARIANTS),
+    algos: Sequence[str] = FACTORIAL,
     seeds: int | Sequence[int] = 5,
     n_timesteps: int | None = None,
     sweep: Mapping[str, Sequence[Any]] | None = None,

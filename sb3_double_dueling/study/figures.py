@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from sb3_double_dueling.study.algos import ALGOS, BASELINES
 from sb3_double_dueling.study.folder import EVALUATIONS, TARGET_Q, TRAINING
 from sb3_double_dueling.study.results import Results
 from sb3_double_dueling.study.statistics import MIN_SEEDS, mean_interval
+from sb3_double_dueling.variants import ALGOS, BASELINES
 
 STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
@@ -191,7 +191,7 @@ def _draw_algos(ax: Axes, results: Results, setting: str, curve: _Curve, **style
         seeds = across_seeds([curve(results.curves[name]) for name in results.finished(setting, algo).folder])
         if seeds.empty:
             continue
-        label, colour, marker = ALGOS[algo]
+        label, colour, marker = ALGOS[algo].label, ALGOS[algo].colour, ALGOS[algo].marker
         mean, error = seeds.mean(axis=1), seeds.sem(axis=1)
         # Markers tell the lines apart in grey print. On dense curves they are spread out and staggered.
         every = 1 if len(seeds) <= 20 else (len(seeds) * (len(handles) + 1) // 42, len(seeds) // 6)
@@ -224,7 +224,7 @@ def _final_scores(results: Results) -> Figure:
         for row, algo in enumerate(algos):
             scores = results.finished(setting, algo).score.tolist()
             n_missing = len(results.planned(setting, algo)) - len(scores)
-            _, colour, marker = ALGOS[algo]
+            colour, marker = ALGOS[algo].colour, ALGOS[algo].marker
             # Spread out, so that seeds with one score can be counted.
             heights = row + np.linspace(-0.3, 0.3, len(scores) + 2)[1:-1]
             ax.plot(

@@ -8,11 +8,11 @@ from typing import Any
 
 import pandas as pd
 
-from sb3_double_dueling.study.algos import ALGOS, BASELINES, VARIANTS
 from sb3_double_dueling.study.figures import MAX_DRAWN_SETTINGS
 from sb3_double_dueling.study.results import Results
 from sb3_double_dueling.study.statistics import MIN_SEEDS
 from sb3_double_dueling.study.verdicts import NO_VERDICT
+from sb3_double_dueling.variants import ALGOS, BASELINES, VARIANTS
 
 # A note names the runs of this many settings and variants, and counts the rest.
 MAX_NAMED = 4
@@ -185,8 +185,8 @@ def describe_method(results: Results) -> list[str]:
         "score. Time is a run's mean wall time in training, without evaluation.",
         "The effect of Double is the mean score of the two Double variants less that of the other two, and "
         "likewise for Dueling. The interaction is what Double adds with Dueling, less what it adds "
-        "without. Where a variant is missing, pairs are compared instead. A baseline is compared with the "
-        "last variant.",
+        "without. Where a variant is missing, pairs are compared instead. Any other algorithm is compared "
+        "with the one of these four that has the most changes.",
         "Each effect is a Welch t contrast. Runs that share a seed can be alike, so a contrast of four "
         "variants takes the larger of Welch's standard error and the seed-by-seed one. Holm's correction "
         "covers all the score verdicts together, at 5%, and the overestimation verdicts apart. The "

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from sb3_double_dueling.counts import as_count, is_number
-from sb3_double_dueling.study.algos import ALGOS
 from sb3_double_dueling.study.folder import StudyError
+from sb3_double_dueling.variants import ALGOS
 
 MAX_RUNS = 10_000
 whole_number = partial(as_count, error=StudyError)

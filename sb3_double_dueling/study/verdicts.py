@@ -4,17 +4,19 @@ from itertools import combinations
 
 import pandas as pd
 
-from sb3_double_dueling.study.algos import ALGOS, BASELINES, VARIANTS
 from sb3_double_dueling.study.results import Results
 from sb3_double_dueling.study.statistics import MIN_SEEDS, effects
+from sb3_double_dueling.variants import ALGOS, FACTORIAL, VARIANTS
 
 NO_VERDICT = "too few seeds"
 
-# Weights on the variants, in their order: vanilla, Double, Dueling, Dueling Double.
-FACTORIAL = {
-    "Double": (-0.5, 0.5, -0.5, 0.5),
-    "Dueling": (-0.5, -0.5, 0.5, 0.5),
-    "Interaction": (1.0, -1.0, -1.0, 1.0),
+_DOUBLE = {name: VARIANTS[name].double - 0.5 for name in FACTORIAL}
+_DUELING = {name: VARIANTS[name].dueling - 0.5 for name in FACTORIAL}
+# Each effect's weights on the variants, by name.
+EFFECTS = {
+    "Double": _DOUBLE,
+    "Dueling": _DUELING,
+    "Interaction": {name: 4 * _DOUBLE[name] * _DUELING[name] for name in FACTORIAL},
 }
 
 # A setting, the question's name, and a weight for each algorithm.
@@ -46,14 +48,17 @@ def overestimation_verdicts(results: Results) -> pd.DataFrame:
 
 def _comparisons(n_finished: dict[str, int]) -> dict[str, dict[str, float]]:
     """Choose the contrasts by which runs exist, never by their scores."""
-    variants = [algo for algo in VARIANTS if n_finished.get(algo)]
-    baselines = [algo for algo in BASELINES if n_finished.get(algo)]
-    n_testable = sum(n_finished[algo] >= MIN_SEEDS for algo in variants)
+    present = [algo for algo in ALGOS if n_finished.get(algo)]
+    cells = sorted(set(present) & set(FACTORIAL), key=lambda algo: (VARIANTS[algo].dueling, VARIANTS[algo].double))
+    others = [algo for algo in present if algo not in cells]
+    n_testable = sum(n_finished[algo] >= MIN_SEEDS for algo in cells)
     # One variant that is short of seeds should not silence the others.
-    is_factorial = len(variants) == len(VARIANTS) and n_testable not in (2, 3)
-    pairs = [] if is_factorial else list(combinations(variants, 2))
-    pairs += [(algo, variants[-1]) for algo in baselines] if variants else combinations(baselines, 2)
-    factorial = {name: dict(zip(VARIANTS, row, strict=True)) for name, row in FACTORIAL.items() if is_factorial}
+    factorial = EFFECTS if len(cells) == len(FACTORIAL) and n_testable not in (2, 3) else {}
+    pairs = [] if factorial else list(combinations(cells, 2))
+    # Any other algorithm meets the one with the most changes. Ours is always the newer of a pair.
+    for pair in [(algo, cells[-1]) for algo in others] if cells else combinations(others, 2):
+        old, new = sorted(pair, key=lambda algo: (algo in VARIANTS, algo not in FACTORIAL))
+        pairs.append((old, new))
     return factorial | {f"{ALGOS[new].label} instead of {ALGOS[old].label}": {new: 1, old: -1} for old, new in pairs}
 
 

@@ -7,14 +7,14 @@ import functools
 import inspect
 from typing import Any
 
-from sb3_double_dueling.zoo.variants import VARIANTS
+from sb3_double_dueling.variants import VARIANTS
 
 
 def add_algorithms() -> None:
     """Add the variants to ``rl_zoo3.ALGOS``: the part of :func:`register` that ``import rl_zoo3`` needs."""
     from rl_zoo3.utils import ALGOS
 
-    ALGOS.update(VARIANTS)
+    ALGOS.update({name: variant.algorithm for name, variant in VARIANTS.items()})
 
 
 def register() -> None:

@@ -22,10 +22,10 @@ from sb3_double_dueling.callbacks.target_q import TargetQCallback
 from sb3_double_dueling.checkpoints import load_checkpoint
 from sb3_double_dueling.files import atomic_write, remove_partial_files
 from sb3_double_dueling.policies import with_one_stream
+from sb3_double_dueling.variants import VARIANTS
 from sb3_double_dueling.zoo.hyperparams import read_block, resolve_conf_file
 from sb3_double_dueling.zoo.observations import policy_for
 from sb3_double_dueling.zoo.settings import clean_settings, setting_defaults, without_empty
-from sb3_double_dueling.zoo.variants import VARIANTS
 
 RUN_FILE = "resume.yml"
 RUN_FILE_VERSION = 1
@@ -93,7 +93,7 @@ class VariantManager(ExperimentManager):
         return settings, saved
 
     def _read_settings(self) -> dict[str, Any]:
-        algorithm = VARIANTS[self.algo]
+        algorithm = VARIANTS[self.algo].algorithm
         block = read_block(self.config, self.env_name.gym_id, self._is_atari, setting_defaults(algorithm))
         settings = clean_settings(block, self.config, algorithm)
         if self.storage and self.study_name and self.trial_id is not None:

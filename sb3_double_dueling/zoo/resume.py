@@ -15,9 +15,9 @@ from stable_baselines3.common.utils import set_random_seed
 
 from sb3_double_dueling.checkpoints import latest_checkpoint
 from sb3_double_dueling.files import NewerFormat
+from sb3_double_dueling.variants import VARIANTS
 from sb3_double_dueling.zoo import register
 from sb3_double_dueling.zoo.manager import RUN_FILE, RUN_FILE_VERSION, VariantManager
-from sb3_double_dueling.zoo.variants import VARIANTS
 
 
 def restore(manager: ExperimentManager) -> BaseAlgorithm:
