@@ -1,6 +1,7 @@
 """Playing evaluation episodes in batches, without touching training."""
 
 import random
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,14 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 # A batch of observations -> Q-values, shaped (batch, actions).
 QFunction = Callable[[Any], np.ndarray]
+# A greedy policy can go round for ever. This is Atari's own limit, were each frame a step.
+STEP_CAP = 108_000
+MAX_EPISODES = 100_000
+
+
+def is_lost_life(info: dict[str, Any]) -> bool:
+    """Whether an episode that has terminated is only one life of a game that goes on."""
+    return "episode" not in info and info.get("lives", 0) > 0
 
 
 @dataclass
@@ -44,8 +53,7 @@ class Episode:
         self.max_q.append(max_q)
         self.rewards.append(reward)
         self.terminals.append(done and not truncated)
-        lost_life = not truncated and "episode" not in info and info.get("lives", 0) > 0
-        ended = done and not lost_life
+        ended = done and (truncated or not is_lost_life(info))
         if not ended and len(self.rewards) < max_steps:
             return False
         self.cut, self.truncated = bool(truncated or not ended), bool(truncated)
@@ -79,7 +87,7 @@ def play_episodes(
     *,
     seed: int | Sequence[int],
     epsilon: float = 0.0,
-    max_steps: float = float("inf"),
+    max_steps: float = STEP_CAP,
 ) -> list[Episode]:
     """
     Play epsilon-greedy episodes, with one call of ``q_function`` for all the envs at each step.
@@ -92,7 +100,7 @@ def play_episodes(
     :param n_episodes: How many whole games to play
     :param seed: Decides each episode's env seed and random actions
     :param epsilon: The probability of a uniformly random action
-    :param max_steps: Stop an episode that has not ended after this many steps
+    :param max_steps: Stop an episode that has not ended after this many steps, with a warning
     """
     episodes: list[Episode] = []
     seeds = np.random.SeedSequence(seed).spawn(n_episodes)
@@ -104,6 +112,10 @@ def play_episodes(
                 episodes += _start_games(table, seeds[len(episodes) : len(episodes) + table.env.num_envs])
         tables = [table for table in tables if table.games]
         if not tables:
+            if any(episode.cut and not episode.truncated for episode in episodes):
+                warnings.warn(
+                    f"An evaluation episode had not ended after {max_steps:,} steps, and was cut.", stacklevel=2
+                )
             return episodes
         q_values = q_function(_concatenate([table.observations for table in tables]))
         greedy, max_q = q_values.argmax(axis=1), q_values.max(axis=1).tolist()
@@ -161,12 +173,16 @@ def q_function_of(model: BaseAlgorithm) -> QFunction:
 def global_random_state_kept() -> Iterator[None]:
     """Put the global generators back afterwards: stock DQN and many envs draw from them."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    # Seeding torch seeds every GPU. Asking for their states would start CUDA.
+    cuda_states = th.cuda.get_rng_state_all() if th.cuda.is_initialized() else None
     try:
         with th.random.fork_rng(devices=[]):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        if cuda_states is not None:
+            th.cuda.set_rng_state_all(cuda_states)
 
 
 @contextmanager

@@ -37,6 +37,8 @@ def writing(path: File, suffix: str) -> Iterator[io.BufferedIOBase]:
 @contextmanager
 def reading(path: File, suffix: str, content: str) -> Iterator[io.BufferedIOBase]:
     """Find the file as SB3 does, and say so if it turns out to be damaged or something else."""
+    if isinstance(path, str | os.PathLike) and os.path.isdir(path) and os.path.isfile(f"{path}.{suffix}"):
+        path = f"{path}.{suffix}"
     file = open_path(path, "r", suffix=suffix)
     try:
         yield file

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_double_dueling import DuelingDoubleDQN
 from sb3_double_dueling.callbacks.overestimation import OverestimationCallback, measure_overestimation
-from sb3_double_dueling.episodes import play_episodes, q_function_of
+from sb3_double_dueling.episodes import STEP_CAP, global_random_state_kept, play_episodes, q_function_of
 
 
 class Corridor(gym.Env):
@@ -111,7 +111,8 @@ def test_no_number_is_given_when_no_state_is_usable(gamma, env):
 
 
 def test_an_env_that_never_ends():
-    result = measure_overestimation(dqn_that_predicts(10, 0.9), [vec(Corridor())], 1, max_steps=30)
+    with pytest.warns(UserWarning, match="had not ended after 74 steps"):
+        result = measure_overestimation(dqn_that_predicts(10, 0.9), [vec(Corridor())], 1, max_steps=30)
     assert (result.n_states, result.n_left_out) == (30, 0)
     assert 9.9 < result.true_return < 10
 
@@ -175,6 +176,23 @@ def test_epsilon_and_an_action_space_that_starts_at_five():
     (episode,) = play_episodes(lambda _: np.eye(2)[:1], [vec(PaysTheAction([2000]))], 1, seed=0, epsilon=0.4)
     assert set(episode.rewards) == {5, 6}
     assert np.mean(episode.rewards) == pytest.approx(5.2, abs=0.03)
+
+
+def test_episodes_are_capped_by_default():
+    with pytest.warns(UserWarning, match="had not ended after 108,000 steps"):
+        (episode,) = play_episodes(lambda _: np.zeros((1, 2)), [vec(Corridor())], 1, seed=0)
+    assert (len(episode.rewards), episode.cut, episode.truncated) == (STEP_CAP, True, False)
+
+
+@pytest.mark.parametrize("in_use", [True, False])
+def test_the_streams_of_simulated_gpus_are_kept_only_if_cuda_is_in_use(monkeypatch, in_use):
+    streams = ["first", "second"]
+    monkeypatch.setattr(th.cuda, "is_initialized", lambda: in_use)
+    monkeypatch.setattr(th.cuda, "get_rng_state_all", streams.copy if in_use else pytest.fail)
+    monkeypatch.setattr(th.cuda, "set_rng_state_all", lambda states: streams.__setitem__(slice(2), states))
+    with global_random_state_kept():
+        streams[:] = ["seeded"] * 2
+    assert streams == (["first", "second"] if in_use else ["seeded"] * 2)
 
 
 class GlobalNoise(gym.Wrapper):
