@@ -18,8 +18,8 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.dqn.policies import QNetwork as StockQNetwork
 
 from sb3_double_dueling import guards, stepping
-from sb3_double_dueling.exploration import epsilon_greedy, random_actions
-from sb3_double_dueling.model import Model
+from sb3_double_dueling.exploration import epsilon_greedy, from_indices, random_actions
+from sb3_double_dueling.model import Model, uncompiled
 from sb3_double_dueling.networks import QNetwork
 from sb3_double_dueling.observations import copy_observations, map_observations, n_samples
 from sb3_double_dueling.options import check_options, check_precision
@@ -64,7 +64,7 @@ class Agent(Model):
             if self._policy_takes_argmax():
                 return self._argmax(observations)
             actions, state = self.policy.predict(observation, state, episode_start, deterministic)
-            return actions.reshape(-1)
+            return actions.reshape(-1).astype(self.action_space.dtype, copy=False)
 
         if deterministic:
             actions = greedy()
@@ -74,23 +74,22 @@ class Agent(Model):
         return (actions if is_batch else actions.squeeze(0)), state
 
     def _argmax(self, observations: Observation) -> np.ndarray:
-        actions, start = self._acting_engine().predict(observations).argmax(1), self.action_space.start
-        return actions + start if start else actions
+        return from_indices(self.action_space, self._acting_engine().predict(observations).argmax(1))
 
     def _policy_takes_argmax(self) -> bool:
         """False for a policy that picks actions its own way, to mask some for instance."""
-        policy, network = type(self.policy), type(self.q_net)
+        policy, network = type(self._policy), type(uncompiled(self.policy.q_net))
         return (
             policy.predict is DQNPolicy.predict
             and policy._predict is DQNPolicy._predict
             and network._predict in (StockQNetwork._predict, QNetwork._predict)
-            and vars(self.policy).keys().isdisjoint(("predict", "_predict"))
+            and vars(self._policy).keys().isdisjoint(("predict", "_predict"))
         )
 
     def _as_batch(self, observation: Any) -> tuple[Observation, bool]:
         """The observation with a batch axis, and whether it came with one."""
         shape = self.observation_space.shape
-        if isinstance(observation, np.ndarray) and type(self.policy).obs_to_tensor is DQNPolicy.obs_to_tensor:
+        if isinstance(observation, np.ndarray) and type(self._policy).obs_to_tensor is DQNPolicy.obs_to_tensor:
             if observation.shape == shape:
                 return observation[None], False
             if observation.shape[1:] == shape:
@@ -137,13 +136,13 @@ class Agent(Model):
         """Collect and train in turn."""
         self._acts_plainly = (
             type(self).predict is Agent.predict
-            and type(self.policy).obs_to_tensor is DQNPolicy.obs_to_tensor
+            and type(self._policy).obs_to_tensor is DQNPolicy.obs_to_tensor
             and self._policy_takes_argmax()
         )
         # A model that goes on without its replay refills it first, acting with the policy that it has.
         buffer, first_step = self.replay_buffer, self.num_timesteps
         missing = 0 if buffer.full or not first_step else self.learning_starts - buffer.size() * buffer.n_envs
-        refilled_at = first_step + missing
+        refilled_at, can_sample = first_step + missing, False
         memory_check_at: float = first_step + _STEPS_TO_MEASURE_REPLAY
         while self.num_timesteps < total_timesteps:
             rollout = self.collect_rollouts(
@@ -162,7 +161,9 @@ class Agent(Model):
                 memory_check_at = math.inf
             gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
             if self.num_timesteps > max(self.learning_starts, refilled_at) and gradient_steps > 0:
-                self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
+                can_sample = can_sample or foreign.can_sample(self.replay_buffer)
+                if can_sample:
+                    self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
 
     def _prepare_to_learn(self) -> None:
         """Check what may have changed since construction, and compile before the clock of ``time/fps`` starts."""
@@ -267,7 +268,7 @@ class Agent(Model):
                 actions = self.predict(self._last_obs, deterministic=False)[0]
             finally:
                 self._acting_stream = "evaluation"
-        return actions, actions - space.start if space.start else actions
+        return actions, actions.astype(np.int64) - int(space.start) if space.start else actions
 
     def _store_transition(
         self,

@@ -16,8 +16,12 @@ def make_streams(seed: int | None) -> dict[str, np.random.Generator]:
 
 def random_actions(space: spaces.Discrete, count: int, stream: np.random.Generator) -> np.ndarray:
     if type(space).sample is not spaces.Discrete.sample:  # such as a space that masks illegal actions
-        return np.array([space.sample() for _ in range(count)], np.int64)
-    return (stream.random(count) * space.n).astype(np.int64) + space.start
+        return np.array([space.sample() for _ in range(count)], space.dtype)
+    return from_indices(space, (stream.random(count) * int(space.n)).astype(np.int64))
+
+
+def from_indices(space: spaces.Discrete, indices: np.ndarray) -> np.ndarray:
+    return (indices + int(space.start) if space.start else indices).astype(space.dtype, copy=False)
 
 
 def epsilon_greedy(

@@ -14,7 +14,9 @@ class DivergenceError(ValueError):
 
 def available_memory() -> int:
     """Bytes that this process can still take, within the limit of its container or cluster job (cgroup v2)."""
-    available = psutil.virtual_memory().available
+    memory = psutil.virtual_memory()
+    # macOS keeps its memory full of caches and idle pages, and gives them up on demand.
+    available = memory.total - psutil.Process().memory_info().rss if psutil.MACOS else memory.available
     membership, root = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
     if membership.exists():
         own = Path(membership.read_text().rpartition("0::/")[2].strip())

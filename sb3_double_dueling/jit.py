@@ -7,8 +7,13 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
-from numba import __version__, config, njit
-from numba.core.caching import FunctionCache, IndexDataCacheFile
+from sb3_double_dueling.interrupts import uninterrupted
+
+with uninterrupted():
+    from numba import __version__, config, njit
+    from numba.core.caching import FunctionCache, IndexDataCacheFile
+
+IS_DISABLED: bool = config.DISABLE_JIT  # type: ignore[attr-defined]
 
 # Sums may be reordered, so that they vectorize; NaN and infinity keep their meaning.
 # Nothing here allocates, so the code needs none of Numba's runtime.
@@ -16,7 +21,7 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "re
 _NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 #: For functions that only compiled code calls. Leaving out their wrappers shortens the compilation.
-kernel: Callable[[Callable[..., Any]], Any] = njit(**_OPTIONS | _NO_WRAPPERS)
+kernel: Callable[[Callable[..., Any]], Any] = uninterrupted()(njit(**_OPTIONS | _NO_WRAPPERS))
 
 
 class _Cache(FunctionCache):
@@ -46,8 +51,10 @@ class _Cache(FunctionCache):
 
 def entry_point(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that Python calls. The result is cached beside the source, or in the user's cache."""
-    compiled: Any = njit(nogil=True, **_OPTIONS | options)(function)
-    if not config.DISABLE_JIT:  # type: ignore[attr-defined]
+    with uninterrupted():
+        compiled: Any = njit(nogil=True, **_OPTIONS | options)(function)
+    if not IS_DISABLED:
+        compiled._compile_for_args = uninterrupted()(compiled._compile_for_args)
         with suppress(RuntimeError):  # neither place is writable
             compiled._cache = _Cache(function)
     return compiled

@@ -13,8 +13,9 @@ import numpy as np
 import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.save_util import save_to_pkl
+from stable_baselines3.common.save_util import load_from_zip_file, save_to_pkl
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.her import HerReplayBuffer
@@ -23,7 +24,7 @@ from sb3_double_dueling import saved_files
 from sb3_double_dueling.engines import Engine, choose_engine
 from sb3_double_dueling.exploration import make_streams
 from sb3_double_dueling.guards import DivergenceError
-from sb3_double_dueling.networks import has_offset
+from sb3_double_dueling.networks import has_offset, with_wide_counts
 from sb3_double_dueling.options import check_options, check_precision, has_bf16
 from sb3_double_dueling.policies import DUELING_TWINS, SINGLE_STREAM_TWINS, DuelingMlpPolicy, MlpPolicy
 from sb3_double_dueling.replay import Batch, CompactReplayBuffer, foreign
@@ -32,6 +33,10 @@ from sb3_double_dueling.single_env import SingleVecEnv
 
 SelfModel = TypeVar("SelfModel", bound="Model")
 _BYTES_A_DRAW = 200_000
+#: Multiplications in a batch's forward pass. Up to this, the dense engine's update takes about 2 ms of one core, which
+#: is what Python and torch spend on an update before a GPU does any work.
+_SMALL_UPDATE = 30_000_000
+_COMPILED = "_orig_mod."
 #: What each of SB3's schedules is built from.
 _SCHEDULE_SETTINGS = {
     "lr_schedule": {"learning_rate"},
@@ -79,6 +84,8 @@ class Model(DQN):
         #: Schedules that the user had assigned when the model was saved. SB3 would replace them on loading.
         self._assigned_schedules: list[str] = []
         self._engine: Engine | None = None
+        given = dict(zip(list(inspect.signature(DQN).parameters)[2:], args, strict=False)) | kwargs
+        self._picks_device = given.get("device", "auto") == "auto"
         super().__init__(policy, env, *args, **kwargs)  # type: ignore[arg-type]
 
     @classmethod
@@ -104,6 +111,20 @@ class Model(DQN):
         return wrapped
 
     def _setup_model(self) -> None:
+        if not (self._picks_device and (gpu := get_device("auto")).type != "cpu"):
+            self._build()
+            return
+        self.device, buffer = th.device("cpu"), self.replay_buffer
+        if self.precision == "fp32":
+            self._build()
+            if self.batch_size * getattr(self.engine, "multiplications", math.inf) <= _SMALL_UPDATE:
+                if self.verbose >= 1:
+                    print("Using the CPU, whose dense engine suits a network this small. device='cuda' overrides that.")
+                return
+        self.device, self.replay_buffer = gpu, buffer
+        self._build()
+
+    def _build(self) -> None:
         # Here rather than in the constructor, since `load` sets attributes without it.
         check_options(self)
         if self.env is not None:
@@ -150,7 +171,8 @@ class Model(DQN):
         self.policy_class = chosen
 
     def _has_offsets(self) -> bool:
-        return has_offset(self.observation_space) or has_offset(self.action_space)
+        space = self.observation_space
+        return has_offset(space) or has_offset(self.action_space) or with_wide_counts(space) is not space
 
     def _configure_replay(self) -> None:
         """Pass on the model's current options to its buffer."""
@@ -175,14 +197,18 @@ class Model(DQN):
     def engine(self) -> Engine:
         """What runs the network. Its ``name`` is "dense" or "torch"; a torch engine has the ``reason`` why."""
         engine = self._engine
-        if engine is None or not engine.can_learn(self.policy):
+        if engine is None or not engine.can_learn(self._policy):
             engine = self._choose_engine()
         return engine
+
+    @property
+    def _policy(self) -> DQNPolicy:
+        return uncompiled(self.policy)
 
     def _choose_engine(self) -> Engine:
         # A model that was trained in bf16 can still be replayed on any machine.
         precision = self.precision if self.precision == "fp32" or has_bf16(self.device) else "fp32"
-        self._engine = choose_engine(self.policy, precision, self._obstacle_to_dense())
+        self._engine = choose_engine(self._policy, precision, self._obstacle_to_dense())
         return self._engine
 
     def _obstacle_to_dense(self) -> str | None:
@@ -199,7 +225,7 @@ class Model(DQN):
 
     def _acting_engine(self) -> Engine:
         engine = self._engine
-        return engine if engine is not None and engine.can_act(self.policy) else self._choose_engine()
+        return engine if engine is not None and engine.can_act(self._policy) else self._choose_engine()
 
     def _learning_engine(self) -> Engine:
         self._configure_replay()
@@ -237,7 +263,21 @@ class Model(DQN):
         return self.__dict__ | {"_engine": None}  # it holds the addresses of this copy's weights
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_engine", "_built_schedules", "update_statistics"]
+        return [*super()._excluded_save_params(), "_engine", "_built_schedules", "update_statistics", "_picks_device"]
+
+    def get_parameters(self) -> dict[str, dict]:
+        """As in SB3, under the names that they have without ``torch.compile``."""
+        return {name: _renamed(state, {}) for name, state in super().get_parameters().items()}
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        states = load_path_or_dict
+        if not isinstance(states, dict):
+            states = load_from_zip_file(states, device=self.device if device == "auto" else device, load_data=False)[1]
+        names = {name.replace(_COMPILED, ""): name for name in self.policy.state_dict()}
+        states = {name: _renamed(state, names) if name == "policy" else state for name, state in states.items()}
+        super().set_parameters(states, exact_match, device)  # type: ignore[arg-type]
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """As in SB3, but a failed or killed save leaves the old file intact, and diverged weights are refused."""
@@ -268,6 +308,8 @@ class Model(DQN):
             cls._refuse_unknown(kwargs, known=saved)
             cls._check_network(saved, kwargs)
             kwargs = _attributes_on_loading(saved, kwargs, replaced={*kwargs, *(custom_objects or ())})
+            if device == "auto":  # reading the weights into a GPU would start it, whichever device is picked
+                device, kwargs = "cpu", kwargs | {"_picks_device": True}
             return super().load(file, env, device, custom_objects, print_system_info, force_reset, **kwargs)
 
     @classmethod
@@ -320,6 +362,21 @@ class Model(DQN):
         buffer.device = self.device
         self.replay_buffer = buffer
         self._configure_replay()
+
+
+def uncompiled(module: Any) -> Any:
+    """What ``torch.compile`` wraps, which computes the same."""
+    return vars(module).get("_modules", {}).get("_orig_mod", module)
+
+
+def _renamed(state: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    """A state dict without the marks of ``torch.compile`` in its keys, and then under any new ``names``."""
+    renamed = copy.copy(state)  # keeps the version of each layer
+    renamed.clear()
+    for name, value in state.items():
+        plain = name.replace(_COMPILED, "")
+        renamed[names.get(plain, plain)] = value
+    return renamed
 
 
 def _attributes_on_loading(saved: dict[str, Any], given: dict[str, Any], replaced: set[str]) -> dict[str, Any]:

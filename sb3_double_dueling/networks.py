@@ -21,7 +21,19 @@ def has_offset(space: spaces.Space) -> bool:
 def _from_zero(observations: Any, space: Any) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _from_zero(part, space[key]) for key, part in observations.items()}
-    return observations - th.as_tensor(space.start, device=observations.device) if has_offset(space) else observations
+    if not has_offset(space):
+        return observations
+    return observations.long() - th.as_tensor(np.int64(space.start), device=observations.device)
+
+
+def with_wide_counts(space: spaces.Space) -> spaces.Space:
+    """SB3 adds up the sizes of a ``MultiDiscrete`` in its own dtype. That overflows, unless it is int64."""
+    if isinstance(space, spaces.Dict):
+        parts = [(key, with_wide_counts(part)) for key, part in space.items()]
+        return space if all(part is space[key] for key, part in parts) else spaces.Dict(parts)
+    if isinstance(space, spaces.MultiDiscrete) and space.nvec.dtype != np.int64:
+        return spaces.MultiDiscrete(space.nvec, start=space.start)
+    return space
 
 
 class NatureConvolutions(NatureCNN):

@@ -1,5 +1,6 @@
 """Treating a batch of observations alike, whether it is an array or a dict of arrays."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,4 +18,16 @@ def n_samples(observations: Any) -> int:
 
 
 def copy_observations(observations: Any) -> Any:
-    return observations.copy() if isinstance(observations, np.ndarray) else map_observations(np.array, observations)
+    """Contiguous copies."""
+    if isinstance(observations, np.ndarray):
+        return observations.copy()
+    return map_observations(lambda part: np.array(part, order="C"), observations)
+
+
+def first_non_finite(values: np.ndarray) -> tuple[int, ...] | None:
+    """The index of the first NaN or infinity."""
+    # This runs at every step, and Python adds a few numbers faster than NumPy starts.
+    if values.dtype.kind != "f" or (values.size <= 32 and math.isfinite(sum(values.ravel().tolist()))):
+        return None
+    is_finite = np.isfinite(values)
+    return None if is_finite.all() else tuple(np.argwhere(~is_finite)[0].tolist())

@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as stock
 from torch import nn
 
-from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork
+from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork, with_wide_counts
 
 #: A LayerNorm hides the scale of the features before it, so nothing keeps them from shrinking. From torch's small
 #: initial weights, a few hundred updates can switch off every unit of the last convolution for good.
@@ -27,11 +27,18 @@ class MlpPolicy(stock.DQNPolicy):
 
     _network_class: type[QNetwork] = QNetwork
 
-    def __init__(self, *args: Any, layer_norm: bool = False, init_std: float | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        *args: Any,
+        layer_norm: bool = False,
+        init_std: float | None = None,
+        **kwargs: Any,
+    ) -> None:
         if init_std is not None and not (isinstance(init_std, int | float) and 0 < init_std < math.inf):
             raise ValueError(f"`init_std` must be a number above 0, or None, not {init_std!r}.")
         self.layer_norm, self.init_std = layer_norm, init_std
-        super().__init__(*args, **kwargs)
+        super().__init__(with_wide_counts(observation_space), *args, **kwargs)
 
     def _network_options(self) -> dict[str, Any]:
         return {"layer_norm": self.layer_norm}

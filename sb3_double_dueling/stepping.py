@@ -1,6 +1,5 @@
 """Getting sound numbers out of a ``VecEnv``: finite, and as they were before any ``VecNormalize``."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import is_
@@ -11,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_double_dueling.observations import copy_observations
+from sb3_double_dueling.observations import copy_observations, first_non_finite
 
 #: Where ``checked_step`` keeps an episode's last observation as ``VecNormalize`` received it.
 _RAW_FINAL = "unnormalized_terminal_observation"
@@ -78,11 +77,8 @@ def _require_finite(values: Any, name: str, step: int) -> None:
         for key, part in values.items():
             _require_finite(part, f"{name}[{key!r}]", step)
         return
-    # This runs at every step, and Python adds a few numbers faster than NumPy starts.
-    if values.dtype.kind != "f" or (values.size <= 32 and math.isfinite(sum(values.ravel().tolist()))):
-        return
-    if not np.isfinite(values).all():
-        env, *index = np.argwhere(~np.isfinite(values))[0].tolist()
+    if (place := first_non_finite(values)) is not None:
+        env, *index = place
         raise ValueError(
             f"Env {env} returned {values[(env, *index)]} as its {name}{index or ''} at step {step}. "
             "Nothing was learned from it or stored."

@@ -21,3 +21,5 @@ def choose_engine(policy: DQNPolicy, precision: str, obstacle: str | None) -> En
         return DenseEngine(policy)
     except Unsupported as error:
         return TorchEngine(policy, precision, str(error))
+    except AttributeError as error:  # it reads some of torch's private names
+        return TorchEngine(policy, precision, f"this version of torch: {error}")

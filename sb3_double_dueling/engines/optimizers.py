@@ -3,11 +3,11 @@
 RMSprop is Adam without momentum and without the correction of early averages, so one step serves all three.
 """
 
+import sys
 from typing import Any
 
 import torch as th
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 #: The running averages in each parameter's state.
 _AVERAGES = {Adam: ("exp_avg", "exp_avg_sq"), AdamW: ("exp_avg", "exp_avg_sq"), RMSprop: ("square_avg",)}
@@ -24,11 +24,19 @@ def is_plain(optimizer: Optimizer, parameters: list[th.nn.Parameter]) -> bool:
     group = optimizer.param_groups[0]
     return (
         "step" not in vars(optimizer)
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+        and not _may_have_hooks(optimizer)
         and not any(map(group.get, group.keys() - _KNOWN))
         and [*map(id, group["params"])] == [*map(id, parameters)]
     )
+
+
+def _may_have_hooks(optimizer: Optimizer) -> bool:
+    module = sys.modules[Optimizer.__module__]
+    try:
+        own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        return bool(own or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
+    except AttributeError:  # a later torch has other names for them
+        return True
 
 
 def state_of(optimizer: Optimizer) -> dict[th.Tensor, dict[str, th.Tensor]]:

@@ -7,12 +7,18 @@ import torch as th
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.utils import obs_as_tensor, polyak_update
 from stable_baselines3.dqn.policies import DQNPolicy
+from torch import nn
 from torch.optim.adam import adam
 
 from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.base import Engine
+from sb3_double_dueling.engines.dense.network import has_hooks
 from sb3_double_dueling.networks import NatureConvolutions
-from sb3_double_dueling.observations import copy_observations
+from sb3_double_dueling.observations import copy_observations, map_observations
+
+_KNOWN_NETWORKS = (DQNPolicy.__module__, NatureConvolutions.__module__)
+_NATURE = (NatureCNN, NatureConvolutions)
+_TAKE_ANY_LAYOUT = (nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear, nn.LayerNorm)
 
 
 class TorchEngine(Engine):
@@ -23,8 +29,10 @@ class TorchEngine(Engine):
     def __init__(self, policy: DQNPolicy, precision: str, reason: str) -> None:
         self.reason = reason
         self._policy, self._device, self._bf16 = policy, policy.device, precision == "bf16"
-        # Faster convolutions, but a custom extractor's `view` would fail on their output.
-        self._channels_last = type(policy.q_net.features_extractor) in (NatureCNN, NatureConvolutions)
+        # Faster convolutions, but a `view` in the user's code would fail on their output.
+        modules = getattr(policy.q_net, "features_extractor", policy.q_net).modules()
+        self._channels_last = type(policy.q_net).__module__ in _KNOWN_NETWORKS and type(next(modules)) in _NATURE
+        self._channels_last &= all(type(module) in _TAKE_ANY_LAYOUT for module in modules)
         self._q_values = th.empty(0)
 
     def can_act(self, policy: DQNPolicy) -> bool:
@@ -51,8 +59,9 @@ class TorchEngine(Engine):
         return self.to_numpy(th.stack(rows).mean(1))
 
     def _evaluate(self, network: th.nn.Module, observations: Any) -> th.Tensor:
-        if self._channels_last:
-            observations = observations.contiguous(memory_format=th.channels_last)
+        # A copy, since the network may work in place, and the same batch goes through the other one too.
+        layout = th.channels_last if self._channels_last and not has_hooks(network) else th.contiguous_format
+        observations = map_observations(lambda tensor: tensor.clone(memory_format=layout), observations)
         if not self._bf16:
             return network(observations)
         with th.autocast(self._device.type, th.bfloat16):

@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_double_dueling.files import NewerFormat
+from sb3_double_dueling.observations import first_non_finite
 from sb3_double_dueling.replay.batch import Batch
 from sb3_double_dueling.replay.storage import make_storage, with_rows
 
@@ -30,7 +31,16 @@ def _window_kernel() -> Callable[..., None]:
 
 
 def _shaped(values: Any, shape: tuple[int, ...]) -> np.ndarray:
-    return values if getattr(values, "shape", None) == shape else np.asarray(values).reshape(shape)
+    values = np.asarray(values)
+    return values if values.shape == shape else values.reshape(shape)
+
+
+def _checked(values: Any, shape: tuple[int, ...], dtype: Any, name: str) -> np.ndarray:
+    """In the form in which they will be stored, since a large float64 is an infinite float32."""
+    stored = _shaped(values, shape).astype(dtype, copy=False)
+    if (place := first_non_finite(stored)) is not None:
+        raise ValueError(f"The {name} of env {place[0]} holds {stored[place]}, so nothing was stored.")
+    return stored
 
 
 class CompactReplayBuffer(NStepReplayBuffer):
@@ -111,15 +121,25 @@ class CompactReplayBuffer(NStepReplayBuffer):
         done: np.ndarray,
         infos: list[dict],
     ) -> None:
+        """Store a transition for each env, or raise ValueError and store nothing. Actions count from 0."""
         slot, n_envs, obs, next_obs = self.pos, self.n_envs, self._parts(obs), self._parts(next_obs)
-        self.continues[slot - 1] = self._trajectories_open
+        action, reward = _shaped(action, (n_envs,)), _checked(reward, (n_envs,), np.float32, "reward")
+        done, indices = _checked(done, (n_envs,), np.float32, "done"), range(self.action_space.n)  # type: ignore[attr-defined]
+        for index in action.tolist():
+            if index not in indices:
+                raise ValueError(f"The action {index} was not stored: the replay counts them from 0 to {indices[-1]}.")
+        rows = []
         for key, storage in self._storages.items():
-            shape = storage.observations.shape[1:]
-            for env in storage.add(slot, _shaped(obs[key], shape), _shaped(next_obs[key], shape)):
+            form = storage.observations.shape[1:], storage.observations.dtype
+            pair = _checked(obs[key], *form, "observation"), _checked(next_obs[key], *form, "next observation")
+            rows.append((storage, pair))
+        self.continues[slot - 1] = self._trajectories_open
+        for storage, pair in rows:
+            for env in storage.add(slot, *pair):
                 self.continues[slot - 1, env] = False
         self.continues[slot] = False
         self._trajectories_open = True
-        self.actions[slot] = _shaped(action, (n_envs, 1))
+        self.actions[slot, :, 0] = action
         self.rewards[slot], self.dones[slot] = reward, done
         if self.handle_timeout_termination:
             for env, info in enumerate(infos):

@@ -41,7 +41,14 @@ def sample_foreign(
     discounts = getattr(samples, "discounts", None)
     discounts = (1 - samples.dones.float()) * (gamma if discounts is None else discounts)
     actions, rewards = samples.actions.to(th.int64).reshape(-1), samples.rewards.reshape(-1)
+    if (lowest := int(actions.min())) < 0:  # NumPy would count it from the end
+        raise ValueError(f"{type(buffer).__name__} gave the action {lowest}. A replay counts actions from 0.")
     return Batch(samples.observations, actions, rewards, samples.next_observations, discounts.reshape(-1))
+
+
+def can_sample(buffer: ReplayBuffer) -> bool:
+    """HER has nothing to give until an episode has ended."""
+    return not isinstance(buffer, HerReplayBuffer) or bool(buffer.ep_length[: buffer.size()].any())
 
 
 def end_trajectories(buffer: ReplayBuffer) -> None:

@@ -55,7 +55,7 @@ class FrameArray:
         """The observations in these cells. A cell that was never written reads as zeros."""
         data = bytearray().join([frame for cell in cells.flat for frame in cell or (bytes(self.observation_bytes),)])
         array = np.frombuffer(data, self.dtype).reshape(*cells.shape, *self._stored_shape)
-        return np.moveaxis(array, cells.ndim, -1) if self._stacked_last else array
+        return np.moveaxis(array, cells.ndim, -1).copy() if self._stacked_last else array
 
     def _locate(self, index: Any) -> tuple[np.ndarray, tuple]:
         """Split an index into the flat positions of the cells it selects and what it selects within them."""

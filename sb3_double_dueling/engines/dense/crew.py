@@ -24,6 +24,8 @@ _MAILBOX_BYTES = 128
 _IDLE_POLLS = 2000
 _TAPES_A_SHIFT = 250
 _LEAST_CPU_SHARE = 0.75
+#: Windows counts a thread's CPU time in steps of this size, so a smaller shortfall means nothing.
+_CLOCK_TICK_SECONDS = 1 / 64
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.005, 2.0
 
 if sys.platform == "win32":
@@ -72,6 +74,22 @@ def _work(phases: np.ndarray, mailbox: int, yield_core: int) -> int:
     return 0
 
 
+class Pace:
+    """Tells a thread to rest, for longer each time, while it gets too little of its core."""
+
+    def __init__(self) -> None:
+        self._shortfall, self._rest = 0.0, _SHORTEST_REST_SECONDS
+
+    def rest_after(self, seconds: float, cpu_seconds: float) -> float:
+        self._shortfall = max(self._shortfall + _LEAST_CPU_SHARE * seconds - cpu_seconds, -_CLOCK_TICK_SECONDS)
+        if self._shortfall > _CLOCK_TICK_SECONDS:
+            self._shortfall, self._rest = 0, min(2 * self._rest, _LONGEST_REST_SECONDS)
+            return self._rest
+        if self._shortfall == -_CLOCK_TICK_SECONDS:
+            self._rest = max(self._rest / 2, _SHORTEST_REST_SECONDS)
+        return 0
+
+
 class _Helper(threading.Thread):
     def __init__(self, mailbox: np.ndarray) -> None:
         super().__init__(name="dense-engine", daemon=True)
@@ -80,16 +98,13 @@ class _Helper(threading.Thread):
         self.start()
 
     def run(self) -> None:
-        no_phases, rest = np.empty((0, 0, 2), np.int64), _SHORTEST_REST_SECONDS
+        no_phases, pace = np.empty((0, 0, 2), np.int64), Pace()
         while self.wanted.wait():
             began, cpu_began = time.perf_counter(), time.thread_time()
             if not _work(no_phases, self._mailbox.ctypes.data, _YIELD):
                 self.wanted.clear()
-            if time.thread_time() - cpu_began < _LEAST_CPU_SHARE * (time.perf_counter() - began):
+            if rest := pace.rest_after(time.perf_counter() - began, time.thread_time() - cpu_began):
                 time.sleep(rest)
-                rest = min(2 * rest, _LONGEST_REST_SECONDS)
-            else:
-                rest = max(rest / 2, _SHORTEST_REST_SECONDS)
 
 
 class _Crew:

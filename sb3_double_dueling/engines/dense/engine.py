@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.base import Engine
 from sb3_double_dueling.engines.dense.network import SETTINGS, Unsupported, hook_tables, read_network
+from sb3_double_dueling.interrupts import uninterrupted
 from sb3_double_dueling.observations import map_observations, n_samples
 
 #: Larger batches are predicted in pieces, so that the activations that are kept stay small.
@@ -35,13 +36,19 @@ class _Watch:
         self._children_seen = [table.copy() for table in self._children]
         self._attributes = [vars(module) for module in modules]
         self._settings = [(vars(m), name) for m in modules for name in SETTINGS if name in vars(m)]
-        self._parameters: list[Any] = [module._parameters.values() for module in modules if module._parameters]
+        self._modules = modules
+        self._tables = [module._parameters for module in modules if module._parameters]
+        self._parameters = list(network.parameters())
         self._seen = self._look()
 
     def _look(self) -> list[Any]:
         return [
             sum(map(len, self._attributes)),  # grows when a method is replaced
-            *map(_address, chain.from_iterable(self._parameters)),
+            *map(type, self._modules),
+            *map(id, chain.from_iterable(map(dict.values, self._tables))),
+            *map(_address, self._parameters),
+            *map(th.Tensor.is_contiguous, self._parameters),
+            *map(th.Tensor.size, self._parameters),
             *[attributes[name] for attributes, name in self._settings],
         ]
 
@@ -73,13 +80,14 @@ class DenseEngine(Engine):
             for online, target in zip(self._parameters, self._target.parameters(), strict=True)
         ]
 
-        from numba import config
+        with uninterrupted():
+            from sb3_double_dueling.jit import IS_DISABLED
 
-        if config.DISABLE_JIT:  # type: ignore[attr-defined]
-            raise Unsupported("NUMBA_DISABLE_JIT")
+            if IS_DISABLED:
+                raise Unsupported("NUMBA_DISABLE_JIT")
+            from sb3_double_dueling.engines.dense.passes import ForwardPass
 
-        from sb3_double_dueling.engines.dense.passes import ForwardPass
-
+        self.multiplications = self._network.multiplications
         self._online_pass = lru_cache(8)(partial(ForwardPass, [self._network]))
         self._target_pass = lru_cache(2)(partial(ForwardPass, [target_network]))
         self._double_pass = lru_cache(2)(partial(ForwardPass, [self._network, target_network]))
@@ -93,8 +101,9 @@ class DenseEngine(Engine):
         self._lock = threading.Lock()  # passes reuse their arrays, and `predict` may be called from any thread
 
     def _learns_plainly(self) -> bool:
-        flags = [*map(_learning_flags, self._parameters)]
-        return flags.count((True, None, None)) == len(flags) and optimizers.is_plain(self._optimizer, self._parameters)
+        flags = map(_learning_flags, self._parameters)
+        plain = all(learns and not hooks and not late_hooks for learns, hooks, late_hooks in flags)
+        return plain and optimizers.is_plain(self._optimizer, self._parameters)
 
     def _look_at_state(self) -> list[int]:
         tensors = chain.from_iterable(self._state_tables)

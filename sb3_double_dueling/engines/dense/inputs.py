@@ -29,7 +29,7 @@ def make_writer(space: spaces.Space, out: np.ndarray, pixel_scale: float) -> Wri
 
 
 def _dict_writer(space: spaces.Dict, out: np.ndarray, pixel_scale: float) -> Writer:
-    ends = np.cumsum([get_flattened_obs_dim(part) for part in space.values()])
+    ends = np.cumsum([int(get_flattened_obs_dim(part)) for part in space.values()])
     columns = np.split(out, ends[:-1], axis=1)
     writers = {key: make_writer(space[key], part, pixel_scale) for key, part in zip(space, columns, strict=True)}
 
@@ -41,6 +41,7 @@ def _dict_writer(space: spaces.Dict, out: np.ndarray, pixel_scale: float) -> Wri
 
 
 def _one_hot_writer(space: spaces.Space, sizes: np.ndarray, starts: np.ndarray, out: np.ndarray) -> Writer:
+    sizes, starts = sizes.astype(np.int64), starts.astype(np.int64)
     rows, firsts, limits = np.arange(len(out))[:, None], np.cumsum(sizes) - sizes, sizes.astype(np.uint64)
 
     def write(observations: np.ndarray) -> None:

@@ -58,6 +58,13 @@ def hook_tables(q_net: nn.Module) -> list[dict]:
     return own + [getattr(nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS]
 
 
+def has_hooks(q_net: nn.Module) -> bool:
+    try:
+        return any(hook_tables(q_net))
+    except AttributeError:  # a later torch has other names for the tables
+        return True
+
+
 def read_network(q_net: nn.Module) -> Network:
     """:raises Unsupported: for anything but the known layers, run the known way"""
     _require(type(q_net) in (StockQNetwork, QNetwork, DuelingQNetwork), f"the network {type(q_net).__name__}")
