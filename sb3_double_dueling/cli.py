@@ -12,7 +12,7 @@ from typing import Any
 from sb3_double_dueling.study.folder import RECORD, STUDY, StudyError, read_study
 from sb3_double_dueling.variants import BASELINES, FACTORIAL, VARIANTS
 
-FAILED_RUNS, BAD_INPUT, INTERRUPTED = 1, 2, 130
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -30,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return commands[command](**arguments)
     except (refusal, OSError) as error:
         print(f"{parser.prog} {command}: error: {error}", file=sys.stderr)
-        return BAD_INPUT
+        # An error number comes from the system, as when the disk fills, and not from a check of the input.
+        return FAILED if getattr(error, "errno", None) else BAD_INPUT
     except KeyboardInterrupt:
         print("Stopped. The same command again continues.", file=sys.stderr)
         return INTERRUPTED
@@ -46,7 +47,7 @@ def _compare(**arguments: Any) -> int:
         result = compare(**arguments)
     finally:
         signal.signal(signal.SIGTERM, previous)
-    return 0 if result is None or result.is_complete else FAILED_RUNS
+    return 0 if result is None or result.is_complete else FAILED
 
 
 def _report(folder: str) -> int:
@@ -77,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         help=summary,
         description="Train the variants on several seeds and report. The same command again "
         "continues a study, or adds seeds or variants.",
-        epilog="Exit status: 0 if every run finished, 1 if not, 2 for bad input, 130 if interrupted.",
+        epilog="Exit status: 0 if all is finished, 1 if not, 2 for bad input, 130 if interrupted.",
         argument_default=argparse.SUPPRESS,  # The defaults are those of the Python function.
     )
     _add_compare_options(compare)
@@ -131,7 +132,7 @@ def _add_compare_options(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("where to run").add_argument
     add("--out", metavar="DIR", help="the study's folder (default: studies/ID)")
-    add("--jobs", **count, help="runs at a time (default: as many as cores and memory allow)")
+    add("--jobs", **count, help="runs at a time (default: what cores and memory allow; 2 on a GPU)")
     add("--ray-address", metavar="A", help="run on this Ray cluster: auto, or HOST:PORT")
     add("--device", help="the torch device (default: auto)")
     add("--checkpoint-seconds", type=float, metavar="S", help="least time between checkpoints (default: 60)")

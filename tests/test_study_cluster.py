@@ -18,13 +18,43 @@ class Remote:
         return SimpleNamespace(remote=getattr(self.target, name))
 
 
-def test_closing_a_worker_leaves_the_files_that_it_had_fetched(tmp_path, monkeypatch):
+@pytest.fixture
+def node_and_worker(monkeypatch):
     errors = SimpleNamespace(RayError=ConnectionError)
     ray = SimpleNamespace(get=lambda value, timeout=None: value, kill=lambda node: None, exceptions=errors)
     monkeypatch.setitem(sys.modules, "ray", ray)
     cluster = runpy.run_path(f"{study.__path__[0]}/cluster.py")
     node = cluster["_Node"]()
     worker = cluster["RayWorker"](SimpleNamespace(remote=lambda: Remote(node)))
+    yield node, worker
+    worker.close()
+
+
+def test_a_fetch_changes_only_the_files_that_the_run_changed(tmp_path, node_and_worker):
+    node, worker = node_and_worker
+
+    def train(job):
+        (node._folder / "old_checkpoint.zip").unlink()
+        node.append("new_checkpoint.zip", b"new")
+        node.append("run.log", b" second")
+        (tmp_path / "notes.txt").write_text("edited meanwhile")
+        (tmp_path / "plot.png").write_text("added meanwhile")
+        return Event(0.5, "training", saved=True)
+
+    node.start = train
+    for name in ("old_checkpoint.zip", "notes.txt", "run.log"):
+        (tmp_path / name).write_text("first")
+    worker.start(b"", tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir() if path.name != "run.json"} == {
+        "new_checkpoint.zip": "new",
+        "run.log": "first second",
+        "notes.txt": "edited meanwhile",
+        "plot.png": "added meanwhile",
+    }
+
+
+def test_closing_a_worker_leaves_the_files_that_it_had_fetched(tmp_path, node_and_worker):
+    node, worker = node_and_worker
 
     def interrupted(go_on):
         worker.close()

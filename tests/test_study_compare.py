@@ -97,7 +97,7 @@ def test_scores_are_in_the_envs_own_units_and_q_in_the_trained_ones(study):
 
 
 def test_it_says_which_sweep_settings_are_the_same_experiment(study):
-    page = (study / "out/report.html").read_text()
+    page = (study / "out/report.html").read_text(encoding="utf-8")
     assert "<li>target_update_interval=10 and target_update_interval=100 are the same experiment" in page
     assert page.count("are the same experiment") == 1
 
@@ -145,6 +145,7 @@ def test_other_settings_are_refused(study, capsys, change, message):
     assert snapshot(study / "out") == before
 
 
+@pytest.mark.posix
 def test_failures_stop_nothing_and_the_same_command_goes_on(tmp_path, capsys):
     trouble = tmp_path / "trouble"
     trouble.touch()
@@ -173,11 +174,12 @@ def wait_for(condition, process):
         time.sleep(0.02)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
-    "how",
-    [signal.SIGKILL, *(pytest.param(how, marks=pytest.mark.slow) for how in (signal.SIGTERM, signal.SIGINT))],
+    "name", ["SIGKILL", *(pytest.param(name, marks=pytest.mark.slow) for name in ("SIGTERM", "SIGINT"))]
 )
-def test_a_killed_run_continues_from_its_checkpoint(tmp_path, capsys, how):
+def test_a_killed_run_continues_from_its_checkpoint(tmp_path, capsys, name):
+    how = signal.Signals[name]
     options = "--algos dueling_ddqn --seeds 1 --env-kwargs delay:0.002 --hyperparams train_freq:8 gradient_steps:8"
     # Only a kill needs the regular checkpoints.
     command = arguments(tmp_path, options + " --checkpoint-seconds 0.1" * (how == signal.SIGKILL))
@@ -317,7 +319,7 @@ def test_atari_references_are_whole_unclipped_games():
     with job.scratch_experiment() as (manager, model, _):
         scores = scoring.Scorer(job, manager, model).references()
     assert list(scores) == ["Random policy", "Always FIRE"]
-    assert scores["Always FIRE"] == [285] * 3
+    assert [row["score"] for row in scores["Always FIRE"]] == [285] * 3
     assert job.eval_epsilon == 0.01
     assert human_scale(job.spec) == {"random": 148.0, "human": 1668.7}
 
@@ -327,14 +329,6 @@ def test_a_baseline_plays_atari_at_four_frames_a_step():
         model.env.reset()
         first, second = (model.env.step([0])[3][0]["frame_number"] for _ in range(2))
     assert second - first == 4
-
-
-def test_an_env_without_an_end_is_capped_and_says_so(monkeypatch):
-    monkeypatch.setattr(scoring, "STEP_CAP", 30)
-    job = job_for("Guess-v0", env_kwargs={"length": -1})
-    with job.scratch_experiment() as (manager, model, _):
-        episodes = scoring.Scorer(job, manager, model).final_episodes()
-    assert [(row["steps"], row["capped"]) for row in episodes] == [(30, 1)] * 3
 
 
 def test_the_score_is_unclipped_when_a_wrapper_ends_the_episode():

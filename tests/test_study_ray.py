@@ -16,7 +16,11 @@ from test_study_compare import arguments, record, wait_for
 
 from sb3_double_dueling.cli import main
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.posix,
+    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray"),
+]
 
 CLUSTER = """
 import sys

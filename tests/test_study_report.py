@@ -299,3 +299,12 @@ def test_train_freq_is_blamed_for_identical_weights_only_if_it_is_the_cause(
     write_study(tmp_path, scores, {("ddqn", 1): {"weights_sha256": "same"}}, settings=settings)
     (note,) = report(tmp_path, verbose=False).notes
     assert "are the same experiment" in note and ("train_freq" in note) == is_the_cause
+
+
+def test_extras_are_claimed_only_for_the_runs_that_have_them(tmp_path, no_figures, capsys):
+    settings = {f"n_steps={n}": {"n_steps": n, "prioritized_replay": n > 1, "layer_norm": True} for n in (1, 10)}
+    report(write_study(tmp_path, {name: {"ddqn": [1]} for name in settings}, settings=settings))
+    assert (
+        "'plain', changed by the sweep. All their runs have LayerNorm. "
+        "Only some sweep values have 10-step returns or prioritized replay."
+    ) in capsys.readouterr().out

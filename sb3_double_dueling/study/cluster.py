@@ -25,6 +25,9 @@ CHUNK_BYTES = 16 * 2**20
 # How often a job moves to another node before it counts as failed.
 MAX_MOVES = 3
 
+# For each file, its size and what else changes when it is written.
+_Listing = dict[str, tuple[int, int, int]]
+
 
 @contextmanager
 def ray_workers(
@@ -66,11 +69,12 @@ def _runtime_env(gym_packages: Sequence[str]) -> dict[str, Any]:
     return {"py_modules": sorted(paths)} if paths else {}
 
 
-def _listing(folder: Path) -> dict[str, int]:
-    """The files' sizes, by name. What marks a checkpoint or a run as whole comes last."""
+def _listing(folder: Path) -> _Listing:
+    """What marks a checkpoint or a run as whole comes last."""
     paths = [path for path in folder.rglob("[!.]*") if path.is_file()]
     paths.sort(key=lambda path: (path.name == files.RECORD, path.suffix == ".zip"))
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+    stats = {path.relative_to(folder).as_posix(): path.stat() for path in paths}
+    return {name: (stat.st_size, stat.st_mtime_ns, stat.st_ino) for name, stat in stats.items()}
 
 
 class _Node:
@@ -86,7 +90,7 @@ class _Node:
     def answer(self, go_on: bool) -> Event:
         return self._worker.answer(go_on)
 
-    def listing(self) -> dict[str, int]:
+    def listing(self) -> _Listing:
         return _listing(self._folder)
 
     def read(self, name: str, offset: int) -> bytes:
@@ -126,12 +130,14 @@ class RayWorker:
         self._node = self._node or self._actor.remote()
         ray.get(self._node.clear.remote())
         self._is_placed = True
+        files.update_record(self._folder)  # Marks the folder as ours, since a fetch brings the record last.
         for folder in self._folder.glob("**/"):
             remove_partial_files(folder)
         for name in _listing(self._folder):
             with open(self._folder / name, "rb") as file:
                 while chunk := file.read(CHUNK_BYTES):
                     ray.get(self._node.append.remote(name, chunk))
+        self._on_node = ray.get(self._node.listing.remote())
         return ray.get(self._node.start.remote(self._job))
 
     def _next(self, step: Callable[[], Event]) -> Event:
@@ -148,15 +154,18 @@ class RayWorker:
             return self._next(self._begin)
 
     def _fetch(self) -> None:
+        """Repeat here what the run has written and deleted on its node. Any other file is the user's."""
         listing = ray.get(self._node.listing.remote())
         if self._is_closed or not listing:  # `close` empties the node's folder, and the copy here must not follow
             return
-        for name, size in listing.items():
-            with atomic_write(self._folder / name) as file:
-                for offset in range(0, size, CHUNK_BYTES):
-                    file.write(ray.get(self._node.read.remote(name, offset)))
-        for name in _listing(self._folder).keys() - listing.keys():
-            (self._folder / name).unlink()
+        for name, stamp in listing.items():
+            if stamp != self._on_node.get(name):
+                with atomic_write(self._folder / name) as file:
+                    for offset in range(0, stamp[0], CHUNK_BYTES):
+                        file.write(ray.get(self._node.read.remote(name, offset)))
+        for name in self._on_node.keys() - listing.keys():
+            (self._folder / name).unlink(missing_ok=True)
+        self._on_node = listing
 
     def _release(self) -> None:
         if self._node is not None:

@@ -14,7 +14,7 @@ from rich.console import Console
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.envs import find_env
 from sb3_double_dueling.study.folder import StudyError
-from sb3_double_dueling.study.options import Options, whole_number
+from sb3_double_dueling.study.options import MAX_JOBS, Options, whole_number
 from sb3_double_dueling.study.scheduler import AnyWorker, Task, run_tasks
 from sb3_double_dueling.study.worker import Worker
 from sb3_double_dueling.variants import ALGOS, BASELINES, FACTORIAL
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 REFERENCE_WEIGHT = 0.05
 # About how much longer a baseline takes for a step.
 BASELINE_WEIGHT = 4
+# Runs at a time on a GPU, where each process takes hundreds of megabytes before it holds any network.
+GPU_JOBS = 2
 
 
 def compare(
@@ -71,7 +73,7 @@ def compare(
     :param eval_epsilon: Their probability of a random action; by default 0, and 0.01 on Atari
     :param test_seeds: Seeds of the final episodes; by default each training seed has its own episodes
     :param n_evaluations: Points on the evaluation curves, the final agent included
-    :param jobs: Runs at a time; by default as many as cores and memory allow
+    :param jobs: Runs at a time; by default as many as cores and memory allow, and two of them on a GPU
     :param ray_address: Run on this Ray cluster instead of this machine
     :param device: The torch device of each run
     :param checkpoint_seconds: The least time between the checkpoints of a run
@@ -86,7 +88,7 @@ def compare(
         algos, seeds, n_timesteps, sweep or {}, os.fspath(conf_file), hyperparams or {}, env_kwargs or {},
         packages, eval_episodes, eval_epsilon, test_seeds, n_evaluations, device, checkpoint_seconds,
     )  # fmt: skip
-    jobs = None if jobs is None else whole_number("jobs", jobs)
+    jobs = None if jobs is None else whole_number("jobs", jobs, highest=MAX_JOBS)
     if ray_address is not None and importlib.util.find_spec("ray") is None:
         raise StudyError("ray_address needs Ray: install this package with its 'ray' extra.")
     if ray_address is not None:
@@ -108,17 +110,48 @@ def compare(
     plan = make_plan(options, experiments, folder)
     console = Console(stderr=not dry_run, quiet=not verbose, markup=False, highlight=False, emoji=False)
     if dry_run:
-        _print_plan(plan, folder, "on Ray" if ray_address else f"{jobs or _capacity(plan)} at a time", console)
+        _check_tasks(plan, folder, console)
+        pace = "on Ray" if ray_address else _pace(_remaining_tasks(plan, folder), jobs, _capacity(plan))[2]
+        _print_plan(plan, folder, pace, console)
         return None
     with _workers(ray_address, plan) as (make_worker, capacity), files.locked(folder):
         plan = make_plan(options, experiments, folder)  # Another process may have added runs meanwhile.
-        tasks = _remaining_tasks(plan, folder)
+        fingerprints = _check_tasks(plan, folder, console)
         files.write_json(folder / files.STUDY, plan.study)
-        if tasks:
-            n_workers = min(jobs or capacity, len(tasks))
-            console.print(_headline(plan, folder, f"{n_workers} at a time"), soft_wrap=True)
-            run_tasks(tasks, make_worker, n_workers, console)
+        files.write_json(folder / files.TASK, fingerprints)
+        if tasks := _remaining_tasks(plan, folder):
+            n_workers, n_gpu_workers, pace = _pace(tasks, jobs, capacity)
+            console.print(_headline(plan, folder, pace), soft_wrap=True)
+            run_tasks(tasks, make_worker, n_workers, n_gpu_workers, console)
         return report(folder, verbose=verbose)
+
+
+def _check_tasks(plan: "Plan", folder: Path, console: Console) -> dict[str, Any]:
+    """Refuse an env that has changed, and say which runs are reused. Gives the fingerprints to record."""
+    from sb3_double_dueling.study.fingerprint import check_tasks
+
+    statuses = {run["folder"]: files.read_record(folder / run["folder"])["status"] for run in plan.study["runs"]}
+    started = [name for name, status in statuses.items() if status != "pending"]
+    record, not_compared = check_tasks([job for job in plan.jobs.values() if job.is_reference], folder, started)
+    if started:
+        n_finished = list(statuses.values()).count("finished")
+        line = f"Reusing {n_finished} finished and {len(started) - n_finished} started runs in {folder}. "
+        if record["unchecked_runs"]:
+            line += f"For {len(record['unchecked_runs'])} of them there is no record to check the env against."
+        else:
+            line += "No change in the env was found."
+        if not_compared:
+            line += f" Its {', '.join(not_compared)} could not be compared."
+        console.print(line, soft_wrap=True)
+    return record
+
+
+def _pace(tasks: list[Task], jobs: int | None, capacity: int) -> tuple[int, int, str]:
+    """How many workers to start, how many of them may use a GPU, and both in words."""
+    n_on_gpu = sum(task.uses_gpu for task in tasks)
+    n_gpu_workers = min(jobs or min(GPU_JOBS, capacity), n_on_gpu)
+    n_workers = min(jobs or capacity, len(tasks) - n_on_gpu + n_gpu_workers)
+    return n_workers, n_gpu_workers, f"{n_workers} at a time" + f" ({n_gpu_workers} on the GPU)" * bool(n_on_gpu)
 
 
 def _workers(ray_address: str | None, plan: "Plan") -> AbstractContextManager[tuple[Callable[[], AnyWorker], int]]:
@@ -162,7 +195,8 @@ def _remaining_tasks(plan: "Plan", folder: Path) -> list[Task]:
             weight = REFERENCE_WEIGHT if job.is_reference else job.settings["n_timesteps"] / longest
             weight *= BASELINE_WEIGHT if job.algo in BASELINES else 1
             label = ", ".join(filter(None, parts))
-            tasks.append(Task(label, cloudpickle.dumps(job), folder / name, weight, record.get("progress", 0)))
+            progress = record.get("progress", 0)
+            tasks.append(Task(label, cloudpickle.dumps(job), folder / name, weight, progress, job.device != "cpu"))
     return tasks
 
 
@@ -176,15 +210,15 @@ def _print_plan(plan: "Plan", folder: Path, pace: str, console: Console) -> None
     lines = []
     blocks = {name or "The variants": block for name, block in plan.study["settings"].items()}
     for name, block in (blocks | plan.study["baselines"]).items():
-        lines += [f"{name}:", *(f"  {key}: {value}" for key, value in block.items())]
+        lines += [f"{name}:", *(f"  {key}: {files.brief(value)}" for key, value in block.items())]
     lines += [
         "Evaluation:",
-        *(f"  {key}: {value}" for key, value in plan.study["experiment"].items()),
+        *(f"  {key}: {files.brief(value)}" for key, value in plan.study["experiment"].items()),
         "Runs:",
     ]
     for name, job in plan.jobs.items():
         if not job.is_reference:
-            lines.append(f"  {name}: seed {job.seed}, {files.read_record(folder / name)['status']}")
+            lines.append(f"  {name}: seed {job.seed}, on {job.device}, {files.read_record(folder / name)['status']}")
     gigabytes = max(plan.run_bytes.values()) / 1e9
     lines += [_headline(plan, folder, pace), f"A run needs about {gigabytes:.1f} GB. Nothing was written."]
     console.print("\n".join(lines), soft_wrap=True)

@@ -1,10 +1,13 @@
 """The files of a study folder, beside those that the zoo writes."""
 
+import hashlib
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import yaml
 from filelock import FileLock, Timeout
@@ -14,6 +17,7 @@ from sb3_double_dueling.files import atomic_write
 FORMAT_VERSION = 1
 
 STUDY = "study.json"
+TASK = "task.json"
 LOCK = ".lock"
 # In each run's folder:
 RECORD = "run.json"
@@ -22,6 +26,17 @@ FINAL_SCORES = "final_scores.csv"
 EVALUATIONS = "evaluations.csv"
 TRAINING = "training.csv"
 TARGET_Q = "target_q.csv"
+
+WRAPPERS = ("env_wrapper", "vec_env_wrapper")
+# The shipped wrappers that only prepare what an agent learns from. The zoo's baselines have their own.
+_PREPROCESSING = {
+    "sb3_double_dueling.zoo.observations.flatten_if_needed": (),
+    "gymnasium.wrappers.RescaleObservation": ("min_obs", "max_obs"),
+    "sb3_double_dueling.atari.AtariWrapper": ("grayscale", "screen_size", "clip_reward", "terminal_on_life_loss"),
+    "sb3_double_dueling.atari.NativeAtari": (),
+}
+# A value that is longer than this as text is shown by its kind and digest.
+MAX_SHOWN = 200
 
 
 class StudyError(ValueError):
@@ -45,7 +60,53 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def as_json(value: Any) -> Any:
     """Classes, functions and other objects become the text that the zoo saves for them."""
+    if isinstance(value, dict):  # JSON has no keys such as (3, 4).
+        value = {
+            key if isinstance(key, str | int | float | None) else str(key): as_json(item) for key, item in value.items()
+        }
     return json.loads(json.dumps(value, default=lambda item: yaml.dump(item).strip()))
+
+
+def digest(value: Any) -> str:
+    """Of a value that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def brief(value: Any) -> Any:
+    """A recorded setting for reading: data and objects become their kind and digest."""
+    if isinstance(value, dict) and len(value) < 20:
+        return {key: brief(item) for key, item in value.items()}
+    # YAML's tags name the class, sometimes after a private function that builds it.
+    tag = re.search(r"!!python/\S*[.:]([^_\s.][^\s.]*)(\s|$)", value) if isinstance(value, str) else None
+    if len(str(value)) <= MAX_SHOWN and not (tag and "\n" in value):
+        return unquote(tag[1]) if tag else value
+    return f"<{unquote(tag[1]) if tag else type(value).__name__} {digest(value)}>"
+
+
+def task_of(settings: dict[str, Any]) -> dict[str, Any]:
+    """The part of a block of settings that decides what is played, rather than how it is learned."""
+    listed = {key: settings.get(key) or [] for key in WRAPPERS}
+    listed = {key: entries if isinstance(entries, list) else [entries] for key, entries in listed.items()}
+    if all(_is_preprocessing(entry) for entries in listed.values() for entry in entries):
+        listed = {key: [] for key in WRAPPERS}
+    return {"env_kwargs": settings.get("env_kwargs", {}), **listed}
+
+
+def _is_preprocessing(wrapper: Any) -> bool:
+    name, arguments = next(iter(wrapper.items())) if isinstance(wrapper, dict) else (wrapper, {})
+    return name in _PREPROCESSING and set(arguments) <= set(_PREPROCESSING[name])
+
+
+def wrappers_to_share(settings: dict[str, Any], is_atari: bool) -> dict[str, Any]:
+    """The wrappers that a baseline needs in order to play the task of these settings."""
+    task = task_of(settings)
+    # The zoo would wrap a game that the variants play bare.
+    is_needed = any(task[key] for key in WRAPPERS) or (is_atari and not settings.get("env_wrapper"))
+    return {key: task[key] for key in WRAPPERS if task[key] or key == "env_wrapper"} if is_needed else {}
+
+
+def has_wrappers(settings: dict[str, Any], wrappers: dict[str, Any]) -> bool:
+    return all(task_of(settings)[key] == entries for key, entries in wrappers.items())
 
 
 def write_text(path: Path, text: str) -> None:
@@ -75,11 +136,17 @@ def record_failure(run_folder: Path, error: str) -> None:
 
 
 def check_usable(folder: Path) -> None:
-    """Refuse a folder that holds anything but a study, since runs replace what is in their way."""
+    """Refuse a folder that holds anything but a study, since the report replaces files of its names."""
     if (folder / STUDY).exists():
         read_study(folder)
     elif folder.is_file() or any(folder.glob("[!.]*")):
         raise StudyError(f"{folder} exists and is not a study. Give --out a new or empty folder.")
+
+
+def check_run_is_ours(run_folder: Path) -> None:
+    """Refuse a run's folder that something else has filled, such as the zoo. Our runs write their record first."""
+    if not (run_folder / RECORD).exists() and any(path.name != LOG for path in run_folder.glob("[!.]*")):
+        raise StudyError(f"{run_folder} holds files that this study did not write. Move it, or use another --out.")
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import argparse
 import copy
 import importlib
-import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -16,6 +15,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from rl_zoo3.exp_manager import ExperimentManager
 
+from sb3_double_dueling import shell
 from sb3_double_dueling.zoo import register
 
 NO_SETTINGS = str(Path(__file__).with_name("empty.yml"))
@@ -41,7 +41,7 @@ class Job:
     n_evaluations: int
     device: str
     checkpoint_seconds: float
-    command: str = shlex.join(sys.orig_argv)
+    command: str = shell.join(sys.orig_argv)
     is_reference: bool = False
 
     @property
@@ -49,8 +49,14 @@ class Job:
         """The env's id as the zoo writes it in file names."""
         return self.spec.id.replace("/", "-")
 
-    def manager(self, folder: Path, config: str | None = NO_SETTINGS, **options: Any) -> ExperimentManager:
-        """The zoo's manager for this run, writing into ``folder``."""
+    def manager(
+        self, folder: Path, config: str | None = NO_SETTINGS, seeded: bool = True, **options: Any
+    ) -> ExperimentManager:
+        """
+        The zoo's manager for this run, writing into ``folder``.
+
+        :param seeded: Whether its model seeds the process: every device's generator, and cuDNN's settings
+        """
         for package in self.gym_packages:
             importlib.import_module(package)
         gym.registry[self.spec.id] = self.spec
@@ -72,7 +78,7 @@ class Job:
             eval_freq=-1,
             hyperparams=settings,
             env_kwargs=env_kwargs,
-            seed=self.seed,
+            seed=self.seed if seeded else None,  # type: ignore[arg-type]
             log_interval=-1,
             verbose=0,
             device=self.device,

@@ -1,14 +1,15 @@
 """The report's prose: what was run, what a reader must know about it, and the method."""
 
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from itertools import combinations, islice
 from typing import Any
 
 import pandas as pd
 
+from sb3_double_dueling import shell
 from sb3_double_dueling.study.figures import MAX_DRAWN_SETTINGS
+from sb3_double_dueling.study.folder import brief
 from sb3_double_dueling.study.results import Results
 from sb3_double_dueling.study.statistics import MIN_SEEDS
 from sb3_double_dueling.study.verdicts import NO_VERDICT
@@ -23,16 +24,9 @@ def describe_setup(results: Results) -> list[str]:
     lines = []
     if set(results.algos) & VARIANTS.keys():
         source = f"the shipped settings '{study['conf_file']}'" if study["is_shipped"] else study["conf_file"]
-        changes = f", changed by {_pairs(study['overrides'])}" if study["overrides"] else ""
-        extras = sorted({extra for block in study["settings"].values() for extra in _extras(block)})
-        lines.append(f"The variants use {source}{changes}.")
-        if extras:
-            lines[-1] += (
-                f" These include {_with_and(extras)}, which can hide what Double and Dueling do;"
-                " --conf-file plain has none of that."
-            )
-        else:
-            lines[-1] += " These are plain: one-step returns, uniform replay, no LayerNorm."
+        changes = [_pairs(study["overrides"])] * bool(study["overrides"]) + ["the sweep"] * any(results.settings)
+        lines.append(f"The variants use {source}{f', changed by {_with_and(changes)}' if changes else ''}.")
+        lines[-1] += _describe_extras([list(_extras(block)) for block in study["settings"].values()])
     if set(results.algos) & BASELINES.keys():
         lines.append("Baselines use the zoo's own settings, so more than the algorithm differs")
         lines[-1] += ". Every sweep value shows the same runs of them." if len(results.settings) > 1 else "."
@@ -48,6 +42,17 @@ def describe_setup(results: Results) -> list[str]:
         + f": whole games, unclipped, with epsilon {experiment['eval_epsilon']:g}."
     )
     return lines
+
+
+def _describe_extras(by_setting: list[list[str]]) -> str:
+    found = sorted({extra for extras in by_setting for extra in extras})
+    if not found:
+        return " Their runs are plain: one-step returns, uniform replay, no LayerNorm."
+    common = [extra for extra in found if all(extra in extras for extras in by_setting)]
+    text = f" All their runs have {_with_and(common)}." if common else ""
+    if others := [extra for extra in found if extra not in common]:
+        text += f" Only some sweep values have {' or '.join(others)}."
+    return f"{text} Such extras can hide what Double and Dueling do; the shipped settings 'plain' have none."
 
 
 def _extras(block: dict[str, Any]) -> Iterator[str]:
@@ -83,6 +88,11 @@ def explain_verdicts(verdicts: pd.DataFrame, why_none: str) -> str:
 def cautions(results: Results) -> list[str]:
     """Everything that is missing from the tables and figures, or that could mislead."""
     notes = [*_run_notes(results), *_same_experiments(results), *dict.fromkeys(results.problems)]
+    for algo in results.on_other_tasks:
+        notes.append(
+            f"{ALGOS[algo].label} played without the variants' wrappers, so its score is of another task "
+            "and gets no verdict. A study in a new folder gives it the same wrappers."
+        )
     if len(results.settings) > MAX_DRAWN_SETTINGS:
         notes.append(f"There are no figures for more than {MAX_DRAWN_SETTINGS} sweep values; see summary.csv.")
     for library, versions in results.versions.items():
@@ -102,6 +112,9 @@ def _run_notes(results: Results) -> Iterator[str]:
         "Stopped early by a callback and scored then; the curves go on with the other seeds": finished[
             finished.timesteps < finished.planned_timesteps
         ],
+        "Started before the study had a record of its task, so a change in the env since then would go unseen": runs[
+            runs.folder.isin(results.unchecked_runs)
+        ],
         "Made no update, so the scores are those of untrained networks": finished[finished.n_updates == 0],
         "Overestimation could not be measured, since every state was too near a time limit": finished[
             finished.n_states == 0
@@ -115,11 +128,12 @@ def _run_notes(results: Results) -> Iterator[str]:
             f"Overestimation leaves out {n_left_out:,} of {n_left_out + finished.n_states.sum():,} states, "
             "which were too near a time limit that the env does not let us lift."
         )
-    if n_capped := finished.n_capped.sum():
+    if caps := _listed(f"{cap:,}" for cap in sorted(results.step_caps)):
         yield (
-            f"The env has no time limit, and {n_capped:,} of {finished.n_episodes.sum():,} final episodes "
-            f"were stopped at {results.study['step_cap']:,} steps. "
-            "--env-kwargs max_episode_steps:N sets a limit."
+            f"Evaluation stopped episodes that had not ended after {caps} steps: "
+            f"{finished.n_capped.sum():,} of {finished.n_episodes.sum():,} final episodes, and "
+            f"{results.n_other_capped:,} in the curves and of the policies that do not learn. "
+            "--env-kwargs max_episode_steps:N sets a time limit for training and evaluation alike."
         )
 
 
@@ -215,7 +229,7 @@ def replay_command(results: Results) -> str | None:
     for run in results.runs[results.runs.status == "finished"].itertuples():
         folder = results.folder / run.folder
         packages = results.study["gym_packages"]
-        return shlex.join(
+        return shell.join(
             [
                 *(
                     "python",
@@ -238,7 +252,7 @@ def _with_and(names: Sequence[str]) -> str:
 
 
 def _pairs(values: dict[str, Any]) -> str:
-    return _listed(f"{key}={value}" for key, value in values.items())
+    return _listed(f"{key}={brief(value)}" for key, value in values.items())
 
 
 def _listed(items: Any) -> str:

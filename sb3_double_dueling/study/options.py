@@ -13,6 +13,10 @@ from sb3_double_dueling.study.folder import StudyError
 from sb3_double_dueling.variants import ALGOS
 
 MAX_RUNS = 10_000
+MAX_EVAL_EPISODES = 100_000  # for one agent, over all the test seeds
+MAX_EVALUATIONS = 10_000
+MAX_TIMESTEPS = 10**12
+MAX_JOBS = 1000
 whole_number = partial(as_count, error=StudyError)
 
 
@@ -44,10 +48,14 @@ class Options:
             self.seeds = range(1, whole_number("seeds", self.seeds, highest=MAX_RUNS) + 1)
         self.seeds = _seeds("seeds", self.seeds)
         self.test_seeds = [] if self.test_seeds is None else _seeds("test_seeds", self.test_seeds)
-        self.eval_episodes = whole_number("eval_episodes", self.eval_episodes)
-        self.n_evaluations = whole_number("n_evaluations", self.n_evaluations)
+        self.eval_episodes = whole_number("eval_episodes", self.eval_episodes, highest=MAX_EVAL_EPISODES)
+        if (n_episodes := self.eval_episodes * len(self.test_seeds)) > MAX_EVAL_EPISODES:
+            raise StudyError(
+                f"eval_episodes on each of the test_seeds makes {n_episodes:,}; the limit is {MAX_EVAL_EPISODES:,}."
+            )
+        self.n_evaluations = whole_number("n_evaluations", self.n_evaluations, highest=MAX_EVALUATIONS)
         if self.n_timesteps is not None:
-            self.n_timesteps = whole_number("n_timesteps", self.n_timesteps)
+            self.n_timesteps = whole_number("n_timesteps", self.n_timesteps, highest=MAX_TIMESTEPS)
         if self.eval_epsilon is not None:
             self.eval_epsilon = _number("eval_epsilon", self.eval_epsilon, most=1)
         self.checkpoint_seconds = _number("checkpoint_seconds", self.checkpoint_seconds)
@@ -81,8 +89,11 @@ def _seeds(name: str, seeds: Any) -> list[int]:
 
 def _distinct(name: str, values: Any) -> list[Any]:
     is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    listed = list(itertools.islice(values, MAX_RUNS + 1)) if is_list else []
+    if len(listed) > MAX_RUNS:
+        raise StudyError(f"{name} takes up to {MAX_RUNS:,} values.")
     # NumPy's numbers become Python's, which the zoo can save.
-    listed = [value.item() if hasattr(value, "item") else value for value in values] if is_list else []
+    listed = [value.item() if hasattr(value, "item") else value for value in listed]
     if not listed:
         raise StudyError(f"{name} must be a list of one value or more, not {values!r}.")
     seen = set()

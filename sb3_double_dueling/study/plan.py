@@ -1,5 +1,6 @@
 """From options to jobs. Each kind of run is built once here, so that mistakes show before training."""
 
+import importlib.util
 import io
 import re
 from contextlib import redirect_stdout
@@ -15,7 +16,7 @@ from sb3_double_dueling.episodes import global_random_state_kept, q_function_of
 from sb3_double_dueling.stepping import check_reset
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.envs import human_scale, is_atari
-from sb3_double_dueling.study.folder import StudyError, as_json
+from sb3_double_dueling.study.folder import StudyError, as_json, brief
 from sb3_double_dueling.study.jobs import Job
 from sb3_double_dueling.study.options import Options
 from sb3_double_dueling.study.scoring import CURVE_EPISODES, STEP_CAP
@@ -26,7 +27,7 @@ from sb3_double_dueling.zoo.hyperparams import SHIPPED, resolve_conf_file
 ATARI_EVAL_EPSILON = 0.01
 # A worker's libraries, networks and envs.
 WORKER_BYTES = 800 * 2**20
-_ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper")
+_ENV_KEYS = ("env_kwargs", *files.WRAPPERS)
 
 
 @dataclass
@@ -44,11 +45,15 @@ class Plan:
 
 @dataclass
 class Experiments:
-    """One checked job for each setting of the variants, and for each baseline."""
+    """One checked job for each setting of the variants, and for each baseline.
+
+    :param devices: Where the model was put, by setting and algorithm
+    """
 
     settings: dict[str, Job]
     baselines: dict[str, Job]
     run_bytes: dict[str, int]
+    devices: dict[tuple[str, str], str]
 
 
 def build_experiments(spec: EnvSpec, options: Options) -> Experiments:
@@ -64,10 +69,11 @@ def build_experiments(spec: EnvSpec, options: Options) -> Experiments:
     )  # fmt: skip
     given = {"n_timesteps": options.n_timesteps, "env_kwargs": dict(options.env_kwargs)}
     given = {key: value for key, value in given.items() if value}
-    experiments = Experiments({}, {}, {})
+    experiments = Experiments({}, {}, {}, {})
 
     def check(algo: str, setting: str, overrides: dict[str, Any], config: str | None) -> Job:
         job, n_bytes = _checked(replace(template, algo=algo, setting=setting, settings=overrides), config)
+        experiments.devices[setting, algo] = job.device
         if algo in options.algos:
             experiments.run_bytes[algo] = max(experiments.run_bytes.get(algo, 0), n_bytes)
         return job
@@ -79,21 +85,32 @@ def build_experiments(spec: EnvSpec, options: Options) -> Experiments:
             experiments.settings[setting] = check(algo, setting, {**options.hyperparams, **point, **given}, conf_file)
 
     for algo in filter(BASELINES.__contains__, options.algos):
-        env_kwargs = next(iter(experiments.settings.values())).settings.get("env_kwargs", {})
-        if is_atari(spec):
-            env_kwargs = env_kwargs | {"frameskip": 1}  # Else SB3's wrapper would skip on top of the env.
-        experiments.baselines[algo] = check(algo, "", given | ({"env_kwargs": env_kwargs} if env_kwargs else {}), None)
+        played = next(iter(experiments.settings.values())).settings
+        experiments.baselines[algo] = check(algo, "", given | _same_task(played, spec), None)
     return experiments
 
 
+def _same_task(settings: dict[str, Any], spec: EnvSpec) -> dict[str, Any]:
+    """What to change in the zoo's settings, so that a baseline plays the task that the variants do."""
+    env_kwargs, wrappers = settings.get("env_kwargs", {}), files.wrappers_to_share(settings, is_atari(spec))
+    if is_atari(spec) and not wrappers and importlib.util.find_spec("cv2") is None:
+        raise StudyError(
+            "On Atari, dqn and qrdqn use SB3's wrapper, which needs OpenCV: pip install opencv-python-headless"
+        )
+    if is_atari(spec) and (not wrappers or (spec.kwargs | env_kwargs).get("frameskip") == 1):
+        env_kwargs = env_kwargs | {"frameskip": 1}  # Else SB3's wrapper would skip on top of the env.
+    return wrappers | ({"env_kwargs": env_kwargs} if env_kwargs else {})
+
+
 def _checked(job: Job, config: str | None) -> tuple[Job, int]:
-    """Build the env and the model as the run will, and take a step. Gives the job its full settings."""
+    """Build the env and the model as the run will, and take a step. Gives the job its settings and device."""
     try:
         with (
             global_random_state_kept(),
             redirect_stdout(io.StringIO()),
-            job.scratch_experiment(config=config) as (manager, model, settings),
+            job.scratch_experiment(config=config, seeded=False) as (manager, model, settings),
         ):
+            model.env.seed(0)
             observations = model.env.reset()
             if job.algo in VARIANTS:
                 check_reset(observations, model.observation_space, model.get_vec_normalize_env(), 0)
@@ -109,7 +126,7 @@ def _checked(job: Job, config: str | None) -> tuple[Job, int]:
         where = f"{job.algo} on {job.spec.id}" + (f" with {job.setting}" if job.setting else "")
         kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
         raise StudyError(f"Cannot run {where}: {kind}{error}") from error
-    return replace(job, settings=settings), WORKER_BYTES + int(replay_bytes)
+    return replace(job, settings=settings, device=str(model.device)), WORKER_BYTES + int(replay_bytes)
 
 
 def _observation_bytes(space: Any) -> int:
@@ -121,11 +138,13 @@ def _observation_bytes(space: Any) -> int:
 def make_plan(options: Options, experiments: Experiments, folder: Path) -> Plan:
     """Lay the runs out, after those that ``folder`` already holds. Nothing is written."""
     study = _describe(options, experiments)
+    tasks = _tasks(study)
+    for key in _ENV_KEYS if set(options.algos) & BASELINES.keys() else ():
+        if any(task.get(key) != tasks[0].get(key) for task in tasks):
+            raise StudyError(f"A baseline is run once, outside the sweep, so it cannot join a sweep of {key}.")
     if (folder / files.STUDY).exists():
         study = _merged(files.read_study(folder), study, folder)
     wanted = {*options.algos, *(run["algo"] for run in study["runs"])}
-    if "env_kwargs" in options.sweep and wanted & BASELINES.keys():
-        raise StudyError("A baseline is run once, outside the sweep, so it cannot join a sweep of env_kwargs.")
     if not wanted & VARIANTS.keys() and (options.sweep or options.hyperparams or options.conf_file != "default"):
         raise StudyError(
             "Baselines use the zoo's own settings, so sweep, hyperparams and conf_file would do nothing. "
@@ -136,7 +155,7 @@ def make_plan(options: Options, experiments: Experiments, folder: Path) -> Plan:
     study["seeds"] = list(dict.fromkeys([*study["seeds"], *options.seeds]))
     jobs: dict[str, Job] = {}
     for setting, name in study["references"].items():
-        jobs.setdefault(name, replace(experiments.settings[setting], is_reference=True))
+        jobs.setdefault(name, replace(experiments.settings[setting], is_reference=True, device="cpu"))
     runs = {run["folder"]: run for run in study["runs"]}
     # Seed by seed, so that an unfinished study is a balanced one.
     for seed in options.seeds:
@@ -149,10 +168,20 @@ def make_plan(options: Options, experiments: Experiments, folder: Path) -> Plan:
         for job in [*kinds, *experiments.baselines.values()]:
             parent = study["folders"][job.setting] if job.algo in VARIANTS else ""
             name = Path(parent, job.algo, f"{job.env_name}_{study['seeds'].index(seed) + 1}").as_posix()
-            jobs[name] = replace(job, seed=seed)
+            jobs[name] = replace(job, seed=seed, device=experiments.devices[job.setting, job.algo])
             runs[name] = {"setting": job.setting, "algo": job.algo, "seed": seed, "folder": name}
     study["runs"] = list(runs.values())
+    for name in jobs:
+        files.check_run_is_ours(folder / name)
     return Plan(study, jobs, experiments.run_bytes)
+
+
+def _tasks(study: dict[str, Any]) -> list[dict[str, Any]]:
+    """For each setting, what a baseline would have to share with it."""
+    return [
+        {"env_kwargs": block.get("env_kwargs", {}), **files.wrappers_to_share(block, study["is_atari"])}
+        for block in study["settings"].values()
+    ]
 
 
 def _describe(options: Options, experiments: Experiments) -> dict[str, Any]:
@@ -196,13 +225,15 @@ def _merged(old: dict[str, Any], new: dict[str, Any], folder: Path) -> dict[str,
     pairs = [(old["experiment"], new["experiment"])]
     if not has_variants:
         pairs.append(tuple({"n_timesteps": study["n_timesteps"]} for study in (old, new)))  # type: ignore[arg-type]
+        # The first variants may bring any settings, but must play the baselines' task.
+        pairs += [(_tasks(old)[0], task) for task in _tasks(new)]
     elif old["settings"].keys() != new["settings"].keys():
         pairs.append(tuple({"sweep": "; ".join(study["settings"]) or None} for study in (old, new)))  # type: ignore[arg-type]
     else:
         pairs += [(block, new["settings"][name]) for name, block in old["settings"].items()]
     pairs += [(block, new["baselines"].get(algo, block)) for algo, block in old["baselines"].items()]
     differences = dict.fromkeys(
-        f"  {key}: {there.get(key, 'not set')} there, {here.get(key, 'not set')} here"
+        f"  {key}: {brief(there.get(key, 'not set'))} there, {brief(here.get(key, 'not set'))} here"
         for there, here in pairs
         for key in there | here
         if there.get(key, ...) != here.get(key, ...)

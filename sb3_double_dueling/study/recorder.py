@@ -41,7 +41,9 @@ class Recorder(BaseCallback):
         super().__init__()
         self._job, self._folder, self._scorer = job, folder, scorer
         self._notify, self._save_checkpoint = notify, save_checkpoint
+        scorer.on_step = self._report
         self._planned = int(job.settings["n_timesteps"])
+        self._interval = max(job.checkpoint_seconds, PROGRESS_SECONDS)
         self.training: list[dict[str, float]] = []
         self.evaluations: list[dict[str, float]] = []
         self._totals = {"cumulative_reward": 0.0, "training_seconds": 0.0, "evaluation_seconds": 0.0}
@@ -53,18 +55,22 @@ class Recorder(BaseCallback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        # An evaluation that was stopped halfway is still due.
+        last = self.evaluations[-1]["timesteps"] if self.evaluations else 0
+        self._next_evaluation = self._next_multiple(self._job.n_evaluations, int(last))
 
     def _on_training_start(self) -> None:
         self._clock = self._next_progress = time.monotonic()
-        self._next_checkpoint = self._clock + self._job.checkpoint_seconds
+        self._next_checkpoint = self._clock + self._interval
         self._next_row = self._next_multiple(TRAINING_ROWS)
         self._next_evaluation = self._next_multiple(self._job.n_evaluations)
         self._normalize = self.model.get_vec_normalize_env()
         self._games = monitored_rewards(self.training_env)
 
-    def _next_multiple(self, n_parts: int) -> int:
-        """The first step after this one that ends one of ``n_parts`` equal parts of the run."""
-        return -(-(self.model.num_timesteps * n_parts // self._planned + 1) * self._planned // n_parts)
+    def _next_multiple(self, n_parts: int, after: int | None = None) -> int:
+        """The first step after this one, or after another, that ends one of ``n_parts`` equal parts of the run."""
+        step = self.model.num_timesteps if after is None else after
+        return -(-(step * n_parts // self._planned + 1) * self._planned // n_parts)
 
     def _on_step(self) -> bool:
         rewards = self.locals["rewards"] if self._normalize is None else self._normalize.get_original_reward()
@@ -92,18 +98,31 @@ class Recorder(BaseCallback):
         # The variants' loss is in target_q.csv.
         if self._save_checkpoint is None and "train/loss" in self.logger.name_to_value:
             self._losses.append(float(self.logger.name_to_value["train/loss"]))
-        if self.model.num_timesteps >= self._next_evaluation:
-            self._next_evaluation = self._next_multiple(self._job.n_evaluations)
-            self._charge("training_seconds")
+        try:
+            if self.model.num_timesteps >= self._next_evaluation:
+                self._evaluate()
+            self._report()
+        except Stopped:
+            if self._save_checkpoint is not None:
+                self._checkpoint(self._save_checkpoint)
+            raise
+        is_due = time.monotonic() >= self._next_checkpoint
+        if self._save_checkpoint is not None and is_due and not self._checkpoint(self._save_checkpoint):
+            raise Stopped
+
+    def _evaluate(self) -> None:
+        self._next_evaluation = self._next_multiple(self._job.n_evaluations)
+        self._charge("training_seconds")
+        try:
             self.evaluations.append(self._scorer.curve_point())
+        finally:
             self._charge("evaluation_seconds")
-        now = time.monotonic()
-        if now >= self._next_progress:
+
+    def _report(self) -> None:
+        """Now and then, say how far the run is, and hear whether to stop."""
+        if (now := time.monotonic()) >= self._next_progress:
             self._next_progress = now + PROGRESS_SECONDS
-            go_on = self._notify(self._event())
-            if self._save_checkpoint is not None and (not go_on or now >= self._next_checkpoint):
-                go_on = self._checkpoint(self._save_checkpoint) and go_on
-            if not go_on:
+            if not self._notify(self._event()):
                 raise Stopped
 
     def _event(self, saved: bool = False) -> Event:
@@ -120,7 +139,7 @@ class Recorder(BaseCallback):
             print(f"The checkpoint of step {self.model.num_timesteps} was not written: {error}")
         go_on = self._notify(self._event(saved=True))
         now = time.monotonic()
-        self._next_checkpoint = now + max(self._job.checkpoint_seconds, CHECKPOINT_SPACING * (now - started))
+        self._next_checkpoint = now + max(self._interval, CHECKPOINT_SPACING * (now - started))
         return go_on
 
     def _charge(self, account: str) -> None:

@@ -18,7 +18,7 @@ from rich.text import Text
 from sb3_double_dueling.files import atomic_write
 from sb3_double_dueling.study import notes, tables
 from sb3_double_dueling.study.figures import STYLE, draw_figures
-from sb3_double_dueling.study.folder import write_text
+from sb3_double_dueling.study.folder import brief, write_text
 from sb3_double_dueling.study.results import Results, read_results, summarize
 from sb3_double_dueling.study.verdicts import overestimation_verdicts, score_verdicts
 from sb3_double_dueling.variants import ALGOS, VARIANTS
@@ -135,6 +135,7 @@ def _render_html(results: Results, content: dict[str, Any]) -> str:
         replay_command=notes.replay_command(results),
         colours={algo.label: algo.colour for algo in ALGOS.values()},
         is_text=tables.is_text,
+        brief=brief,
     )
 
 

@@ -20,6 +20,8 @@ _RECORDED = (
     "training_seconds",
     "evaluation_seconds",
     "weights_sha256",
+    "device",
+    "engine",
 )
 _MEASURED = ("predicted_q", "true_return", "overestimation", "n_states", "n_left_out")
 _OVER_TRAINING = ("mean_target_q", "cumulative_reward")
@@ -48,6 +50,9 @@ class Results:
     :param references: A row for each setting and policy that does not learn
     :param versions: The distinct library versions that runs used, by library
     :param problems: What could not be read or measured, apart from runs
+    :param step_caps: The limits at which evaluation stopped episodes
+    :param n_other_capped: How many it stopped, apart from the final agents'
+    :param unchecked_runs: The folders of the runs that were started before the task was recorded
     """
 
     folder: Path
@@ -57,6 +62,9 @@ class Results:
     references: pd.DataFrame = field(default_factory=pd.DataFrame)
     versions: dict[str, set[str]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    step_caps: set[int] = field(default_factory=set)
+    n_other_capped: int = 0
+    unchecked_runs: list[str] = field(default_factory=list)
 
     @property
     def settings(self) -> list[str]:
@@ -66,6 +74,18 @@ class Results:
     @property
     def algos(self) -> list[str]:
         return [algo for algo in ALGOS if algo in set(self.runs.algo)]
+
+    @property
+    def on_other_tasks(self) -> list[str]:
+        """The baselines that played without the variants' wrappers, as those of version 0.1.0 did."""
+        shared = [files.wrappers_to_share(block, self.study["is_atari"]) for block in self.study["settings"].values()]
+        blocks = self.study["baselines"]
+        return [algo for algo in blocks if not all(files.has_wrappers(blocks[algo], wrappers) for wrappers in shared)]
+
+    def count_capped(self, record: dict[str, Any], n_final: int = 0) -> None:
+        self.n_other_capped += record.get("n_other_capped", 0)
+        if n_final or record.get("n_other_capped"):
+            self.step_caps.add(record.get("step_cap", self.study["step_cap"]))
 
     def planned(self, setting: str, algo: str) -> pd.DataFrame:
         own_setting = "" if algo in BASELINES else setting
@@ -83,6 +103,8 @@ class Results:
 
 def read_results(folder: Path) -> Results:
     results = Results(folder, files.read_study(folder))
+    if (folder / files.TASK).exists():
+        results.unchecked_runs = files.read_json(folder / files.TASK)["unchecked_runs"]
     rows = [run | _read_run(results, run["folder"], run["algo"]) for run in results.study["runs"]]
     results.runs = pd.DataFrame(rows, columns=_RUN_COLUMNS)
     results.runs["human_normalized"] = results.human_normalized(results.runs.score)
@@ -113,6 +135,7 @@ def _read_run(results: Results, name: str, algo: str) -> dict[str, Any]:
         message = f"Its files cannot be read ({error}). Delete its folder to run it again."
         return {"status": "failed", "n_failures": 1, "error": message}
     results.curves[name] = curves
+    results.count_capped(record, scores.capped.sum())
     for library, version in record["versions"].items():
         results.versions.setdefault(library, set()).add(version)
     return row | {
@@ -150,6 +173,7 @@ def _read_references(results: Results) -> list[tuple[Any, ...]]:
         except ValueError as error:
             results.problems.append(f"The random policy's score is missing: {error}")
             continue
+        results.count_capped(record)
         for policy, scores in record["scores"].items():
             rows.append((setting, policy, len(scores), *mean_interval(scores), pd.Series(scores).median()))
     return rows

@@ -4,7 +4,6 @@ import csv
 import hashlib
 import io
 import platform
-import shutil
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -37,7 +36,15 @@ def run_job(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
         if not notify(Event(0, "scoring")):
             raise Stopped
         with job.scratch_experiment() as (manager, model, _):
-            files.update_record(folder, status="finished", scores=Scorer(job, manager, model).references())
+            scorer = Scorer(job, manager, model)
+            played = scorer.references()
+        files.update_record(
+            folder,
+            status="finished",
+            scores={policy: [row["score"] for row in rows] for policy, rows in played.items()},
+            step_cap=scorer.step_cap,
+            n_other_capped=sum(row["capped"] for rows in played.values() for row in rows),
+        )
         return
     if "training_seconds" not in files.read_record(folder):
         _train(job, folder, notify)
@@ -51,7 +58,7 @@ def _train(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
     is_variant = job.algo in VARIANTS
     step = latest_checkpoint(folder) if is_variant else None
     if step is None:
-        _clear(folder)
+        CheckpointFolder(folder).clear()  # The new attempt writes over the other files of the last.
     files.update_record(
         folder,
         status="training",
@@ -66,8 +73,9 @@ def _train(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
     )
     set_random_seed(job.seed)
     manager: Any = job.manager(folder)
-    model = manager.setup_experiment()[0] if step is None else restore(manager)
+    model: Any = manager.setup_experiment()[0] if step is None else restore(manager)
     files.write_text(Path(manager.params_path, "command.txt"), job.command)  # not the worker's own
+    files.update_record(folder, device=str(model.device), engine=model.engine.name if is_variant else "sb3")
     if is_variant:
         manager.checkpoints.keep_last = 1
         _add_target_q(manager, folder)
@@ -97,15 +105,6 @@ def _train(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
     )
 
 
-def _clear(folder: Path) -> None:
-    """Remove what an attempt without a checkpoint left."""
-    for path in folder.iterdir():
-        if path.is_dir():
-            shutil.rmtree(path)
-        elif path.name not in (files.RECORD, files.LOG):
-            path.unlink()
-
-
 def _add_target_q(manager: ExperimentManager, folder: Path) -> None:
     path = folder / files.TARGET_Q
     if not any(isinstance(cb, TargetQCallback) and Path(cb.csv_path or "") == path for cb in manager.callbacks):
@@ -120,7 +119,7 @@ def _score(job: Job, folder: Path) -> None:
             raise FileNotFoundError(f"{agent.name} is gone. Delete the run's folder to train it again")
         scorer = Scorer(job, manager, model)
         episodes = scorer.final_episodes()
-        last = {"score": float(np.mean([row["score"] for row in episodes])), **scorer.overestimation()}
+        last = scorer.point(episodes)
     _write_csv(folder / files.FINAL_SCORES, episodes)
     _write_csv(folder / files.EVALUATIONS, [*record["evaluations"], last])
     logs = (files.FINAL_SCORES, files.EVALUATIONS, files.TRAINING, files.TARGET_Q)
@@ -129,6 +128,8 @@ def _score(job: Job, folder: Path) -> None:
         status="finished",
         progress=1,
         evaluations=None,
+        step_cap=scorer.step_cap,
+        n_other_capped=sum(row.get("n_capped", 0) for row in record["evaluations"]),
         evaluation_seconds=record["evaluation_seconds"] + time.monotonic() - started,
         file_sizes={name: (folder / name).stat().st_size for name in logs if (folder / name).exists()},
     )
@@ -136,7 +137,7 @@ def _score(job: Job, folder: Path) -> None:
 
 def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
     text = io.StringIO()
-    writer = csv.DictWriter(text, sorted(rows[0], key=lambda name: name != "timesteps"), lineterminator="\n")
+    writer = csv.DictWriter(text, sorted(rows[-1], key=lambda name: name != "timesteps"), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     files.write_text(path, text.getvalue())

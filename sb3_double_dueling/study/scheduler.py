@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -27,6 +27,7 @@ class Task(NamedTuple):
     :param job: The pickled job
     :param weight: Its share of the study's work, in any unit
     :param progress: How much of it an earlier command did
+    :param uses_gpu: Whether it runs on any device but the CPU
     """
 
     name: str
@@ -34,18 +35,30 @@ class Task(NamedTuple):
     folder: Path
     weight: float
     progress: float
+    uses_gpu: bool
 
 
-def run_tasks(tasks: list[Task], make_worker: Callable[[], AnyWorker], n_workers: int, console: Console) -> None:
-    """Run every task, whatever becomes of the others. On Ctrl-C, write checkpoints before raising."""
-    waiting, stopping = deque(tasks), threading.Event()
+def run_tasks(
+    tasks: list[Task], make_worker: Callable[[], AnyWorker], n_workers: int, n_gpu_workers: int, console: Console
+) -> None:
+    """
+    Run every task, whatever becomes of the others. On Ctrl-C, write checkpoints before raising.
+
+    :param n_gpu_workers: How many of the workers may use a GPU. Each keeps its memory there until it ends
+    """
+    waiting, lock, stopping = list(tasks), threading.Lock(), threading.Event()
     display = _Display(tasks, console)
     workers = [make_worker() for _ in range(n_workers)]
     # The workers that have something to save if told to stop.
     can_checkpoint: dict[AnyWorker, bool] = {}
 
+    def take(worker: AnyWorker) -> Task | None:
+        has_gpu = worker in workers[:n_gpu_workers]
+        with lock:
+            return next((waiting.pop(i) for i, task in enumerate(waiting) if has_gpu or not task.uses_gpu), None)
+
     def drive(worker: AnyWorker) -> None:
-        while not stopping.is_set() and (task := _take(waiting)):
+        while not stopping.is_set() and (task := take(worker)):
             display.update(task, Event(task.progress, "starting"))
             event = worker.start(task.job, task.folder)
             while not event.is_last:
@@ -55,7 +68,8 @@ def run_tasks(tasks: list[Task], make_worker: Callable[[], AnyWorker], n_workers
             can_checkpoint[worker] = False
             if not stopping.is_set():
                 if event.error:
-                    files.record_failure(task.folder, event.error)
+                    with suppress(OSError):  # On a full disk the run stays unfinished, and the others go on.
+                        files.record_failure(task.folder, event.error)
                 display.finish(task)
         worker.close()  # On Ray, another worker may be waiting for this one's core.
 
@@ -63,15 +77,14 @@ def run_tasks(tasks: list[Task], make_worker: Callable[[], AnyWorker], n_workers
         futures = []
         try:
             futures += [pool.submit(drive, worker) for worker in workers]
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
+            _wait(futures)
         except (KeyboardInterrupt, SystemExit):  # Ray turns SIGTERM into the latter.
             stopping.set()
             console.print("Stopping after a checkpoint. Ctrl-C again stops at once.")
             for worker in workers:
                 if not can_checkpoint.get(worker):
                     worker.close()
-            wait(futures)
+            _wait(futures)
             raise
         finally:
             stopping.set()
@@ -79,11 +92,13 @@ def run_tasks(tasks: list[Task], make_worker: Callable[[], AnyWorker], n_workers
                 worker.close()
 
 
-def _take(waiting: deque[Task]) -> Task | None:
-    try:
-        return waiting.popleft()
-    except IndexError:
-        return None
+def _wait(futures: list[Future[None]]) -> None:
+    """Until all are done, or one raises. Windows notices Ctrl-C only between two waits."""
+    pending = set(futures)
+    while pending:
+        done, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
+        for future in done:
+            future.result()
 
 
 class _Display:

@@ -26,8 +26,9 @@ _Question = tuple[str, str, dict[str, float]]
 def score_verdicts(results: Results) -> pd.DataFrame:
     """What each change does to the final score, as one family of tests over the whole study."""
     questions = []
+    algos = [algo for algo in results.algos if algo not in results.on_other_tasks]
     for setting in results.settings:
-        for name, weights in _comparisons({a: len(results.finished(setting, a)) for a in results.algos}).items():
+        for name, weights in _comparisons({algo: len(results.finished(setting, algo)) for algo in algos}).items():
             # Two baselines are the same runs under every setting.
             if setting == results.settings[0] or weights.keys() & VARIANTS:
                 questions.append((setting, name, weights))

@@ -5,6 +5,7 @@ Unlike multiprocessing, this does not import the user's script again, so that ne
 """
 
 import gc
+import io
 import os
 import pickle
 import queue
@@ -42,7 +43,9 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | variables,
-                start_new_session=True,  # Ctrl-C is for the scheduler, which stops each job in turn.
+                # Ctrl-C is for the scheduler, which stops each job in turn. The second is Windows' way.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
             for line in self._process.stdout or ():  # skips what Python printed while it started
                 if line.endswith(_READY):
@@ -78,12 +81,25 @@ def _send(pipe: IO[bytes], message: Any) -> None:
     pipe.flush()
 
 
+class _Log(io.FileIO):
+    """On a full disk, losing a line is better than losing the run."""
+
+    def write(self, data: Any) -> int:
+        with suppress(OSError):
+            return super().write(data)
+        return len(data)
+
+
 def serve() -> None:
     """The worker's side."""
     # The pipes move out of reach of whatever an env prints or reads.
     requests, events = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    # New streams, since those of a Windows console fail once a file has taken their descriptor.
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_Log(number, "w", closefd=False), "utf-8", "backslashreplace", line_buffering=True)
+        for number in (1, 2)
+    )
     events.write(_READY)
     events.flush()
     # The zoo would take an interrupted run for a finished one. The scheduler says when to stop.

@@ -1,0 +1,118 @@
+"""Telling whether the env is still the task that a study's earlier runs played."""
+
+import hashlib
+import random
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import closing, redirect_stdout, suppress
+from copy import deepcopy
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+from rl_zoo3.utils import get_class_by_name, get_wrapper_class
+from stable_baselines3.common.monitor import Monitor
+
+from sb3_double_dueling.study import folder as files
+from sb3_double_dueling.study.folder import StudyError, as_json, digest
+from sb3_double_dueling.study.jobs import Job
+from sb3_double_dueling.study.scoring import seeded
+from sb3_double_dueling.study.user_code import code_behind
+
+# A rollout ends at whichever comes first.
+ROLLOUT_STEPS, ROLLOUT_SECONDS = 1024, 1.0
+# An env that is only a little random can repeat itself by chance, so a difference must last this long.
+RETRIES, RETRY_SECONDS = 30, 10.0
+_CODE = f"code (on Python {sys.version_info.major}.{sys.version_info.minor})"
+
+# For each part of a task, digests of more and more of it. Two fingerprints are compared as far as both go.
+Fingerprint = dict[str, list[str]]
+
+
+def check_tasks(jobs: Iterable[Job], folder: Path, started: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """
+    Refuse an env that has changed since ``folder`` recorded it. Nothing is written.
+
+    :param started: The folders of the runs that an earlier command started
+    :return: What the folder should record, and the parts that could not be compared
+    """
+    path = folder / files.TASK
+    record: dict[str, Any] = files.read_json(path) if path.exists() else {"tasks": {}, "unchecked_runs": started}
+    not_compared: list[str] = []
+    for key, job in {digest(files.task_of(as_json(job.settings))): job for job in jobs}.items():
+        old = record["tasks"].get(key, {})
+        new = _agreed(_fingerprint(job), _fingerprint(job))
+        deadline = time.monotonic() + RETRY_SECONDS
+        for _ in range(RETRIES):
+            if _differences(old, new) and time.monotonic() < deadline:
+                new = _agreed(new, _fingerprint(job))
+        if changed := _differences(old, new):
+            raise StudyError(
+                f"{job.spec.id} is no longer the task that the runs in {folder} played. What changed: its "
+                f"{', '.join(changed)}. Use another --out. If you are sure that no score would change, "
+                f"delete {path}; the report then says that the earlier runs were not checked."
+            )
+        not_compared += [part for part in old if not (old[part] and new.get(part))]
+        record["tasks"][key] = new | old
+    return record, list(dict.fromkeys(not_compared))
+
+
+def _agreed(first: Fingerprint, second: Fingerprint) -> Fingerprint:
+    """What two rollouts share. The rest is chance that the env's seed does not decide."""
+    return {part: [a for a, b in zip(first[part], second[part], strict=False) if a == b] for part in first}
+
+
+def _differences(old: Fingerprint, new: Fingerprint) -> list[str]:
+    return [part for part in old if any(a != b for a, b in zip(old[part], new.get(part, []), strict=False))]
+
+
+def _fingerprint(job: Job) -> Fingerprint:
+    spec, task = job.spec, files.task_of(deepcopy(job.settings))
+    generators = (random.Random, np.random.Generator, np.random.RandomState)
+    registered = {key: value for key, value in spec.kwargs.items() if not isinstance(value, generators)}
+    creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    wrappers = [
+        next(iter(entry)) if isinstance(entry, dict) else entry for key in files.WRAPPERS for entry in task[key]
+    ]
+    classes = [get_class_by_name(name) if isinstance(name, str) else name for name in wrappers]
+    with seeded(0), redirect_stdout(StringIO()):
+        monitor: Monitor = Monitor(spec.make(**task["env_kwargs"]))
+        with closing(get_wrapper_class(task)(monitor)) as env:  # type: ignore[misc]
+            described = {
+                "time limit": task["env_kwargs"].get("max_episode_steps") or spec.max_episode_steps,
+                "registered arguments": [registered, spec.additional_wrappers],
+                "spaces": [str(env.observation_space), str(env.action_space)],
+                _CODE: code_behind([creator, type(env.unwrapped), classes, registered, task]),
+            }
+            return {part: [digest(as_json(value))] for part, value in described.items()} | _rollout(env, monitor)
+
+
+def _rollout(env: gym.Env, monitor: Monitor) -> Fingerprint:
+    """Play seeded random actions, and take digests after 1, 2, 4, ... steps."""
+    hashes = {part: hashlib.sha256() for part in ("observations", "rewards", "episode ends")}
+    digests: Fingerprint = {part: [] for part in hashes}
+    deadline = time.monotonic() + ROLLOUT_SECONDS
+    actions = deepcopy(env.action_space)
+    actions.seed(0)
+    with suppress(Exception):  # An env that breaks on the way is for the runs to report.
+        env.reset(seed=0)
+        for step in range(1, ROLLOUT_STEPS + 1):
+            observation, reward, terminated, truncated, _ = env.step(actions.sample())
+            flat = gym.spaces.flatten(env.observation_space, observation)
+            # The monitor has the reward that is scored, from before any wrapper.
+            for running, values in zip(
+                hashes.values(), (flat, [reward, *monitor.rewards[-1:]], [terminated, truncated]), strict=True
+            ):
+                running.update(np.asarray(values, np.float32).tobytes())
+            if step.bit_count() == 1:
+                for part, running in hashes.items():
+                    digests[part].append(running.hexdigest()[:12])
+            if time.monotonic() > deadline:
+                break
+            if terminated or truncated:
+                env.reset()
+    return digests
