@@ -132,7 +132,7 @@ def test_an_edited_task_is_refused_and_an_unchanged_one_reused(tmp_path, write_m
 
     write_maze(("A corridor.", "A hall."), ("self.t += 1", "self.t += 1  # a step"), ("width = 1", "width = 2"))
     assert list(study(tmp_path, "Maze-v0", seeds=2).runs.score) == [4, 4]
-    assert "Reusing 1 finished" in capsys.readouterr().err
+    assert "out: 1 finished, 0 unfinished. No change" in capsys.readouterr().err
 
 
 def test_an_env_that_ignores_its_seed_continues_but_not_after_an_edit(tmp_path, write_maze, capsys):

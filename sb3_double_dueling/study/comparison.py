@@ -135,9 +135,9 @@ def _check_tasks(plan: "Plan", folder: Path, console: Console) -> dict[str, Any]
     record, not_compared = check_tasks([job for job in plan.jobs.values() if job.is_reference], folder, started)
     if started:
         n_finished = list(statuses.values()).count("finished")
-        line = f"Reusing {n_finished} finished and {len(started) - n_finished} started runs in {folder}. "
+        line = f"Reusing the runs in {folder}: {n_finished} finished, {len(started) - n_finished} unfinished. "
         if record["unchecked_runs"]:
-            line += f"For {len(record['unchecked_runs'])} of them there is no record to check the env against."
+            line += "For the earliest of them there is no record to check the env against."
         else:
             line += "No change in the env was found."
         if not_compared:

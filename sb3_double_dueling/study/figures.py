@@ -227,15 +227,7 @@ def _final_scores(results: Results) -> Figure:
             colour, marker = ALGOS[algo].colour, ALGOS[algo].marker
             # Spread out, so that seeds with one score can be counted.
             heights = row + np.linspace(-0.3, 0.3, len(scores) + 2)[1:-1]
-            ax.plot(
-                scores,
-                heights,
-                marker,
-                color=colour,
-                ms=7 if len(scores) <= 12 else 4.5,
-                mec="white",
-                mew=0.4,
-            )
+            ax.plot(scores, heights, marker, color=colour, ms=7 if len(scores) <= 12 else 4.5, mec="white", mew=0.4)
             mean, low, high = mean_interval(scores)
             if len(scores) > 1:
                 ax.plot([mean, mean], [row - 0.3, row + 0.3], color="black", linewidth=1.5)

@@ -228,22 +228,10 @@ def replay_command(results: Results) -> str | None:
     """The zoo's command that shows the first finished run's agent."""
     for run in results.runs[results.runs.status == "finished"].itertuples():
         folder = results.folder / run.folder
-        packages = results.study["gym_packages"]
-        return shell.join(
-            [
-                *(
-                    "python",
-                    "-m",
-                    "rl_zoo3.enjoy",
-                    "--algo",
-                    run.algo,
-                    "--env",
-                    results.study["experiment"]["env"],
-                ),
-                *("-f", str(folder.parent.parent), "--exp-id", folder.name.rpartition("_")[2]),
-                *(["--gym-packages", *packages] if packages else []),
-            ]
-        )
+        env, packages = results.study["experiment"]["env"], results.study["gym_packages"]
+        words = ["python", "-m", "rl_zoo3.enjoy", "--algo", run.algo, "--env", env]
+        words += ["-f", str(folder.parent.parent), "--exp-id", folder.name.rpartition("_")[2]]
+        return shell.join(words + (["--gym-packages", *packages] if packages else []))
     return None
 
 

@@ -3,7 +3,7 @@
 import importlib.util
 import io
 import re
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from sb3_double_dueling.episodes import global_random_state_kept, q_function_of
+from sb3_double_dueling.episodes import global_random_state_kept
 from sb3_double_dueling.stepping import check_reset
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.envs import human_scale, is_atari
@@ -114,19 +114,23 @@ def _checked(job: Job, config: str | None) -> tuple[Job, int]:
             observations = model.env.reset()
             if job.algo in VARIANTS:
                 check_reset(observations, model.observation_space, model.get_vec_normalize_env(), 0)
-            model.env.step(q_function_of(model)(observations).argmax(axis=1) + model.action_space.start)
+            model.env.step(model.predict(observations, deterministic=True)[0])
             n_transitions = min(model.buffer_size, manager.n_timesteps)
             # The variants keep each frame of a stack once; SB3 keeps each observation twice.
             copies = 2 if job.algo in BASELINES else 1.1 / manager.frame_stack if manager.frame_stack else 2
             replay_bytes = n_transitions * (copies * _observation_bytes(model.observation_space) + 64)
     except Exception as error:  # A user's env, wrapper or value can raise anything.
-        if "only supports" in str(error) and "as action spaces" in str(error):
-            found = str(error).rpartition(" but ")[2]
-            raise StudyError(f"DQN needs discrete actions, and {job.spec.id} has others: {found}") from error
         where = f"{job.algo} on {job.spec.id}" + (f" with {job.setting}" if job.setting else "")
         kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
-        raise StudyError(f"Cannot run {where}: {kind}{error}") from error
+        raise StudyError(f"Cannot run {where}: {kind}{error}{_action_hint(job)}") from error
     return replace(job, settings=settings, device=str(model.device)), WORKER_BYTES + int(replay_bytes)
+
+
+def _action_hint(job: Job) -> str:
+    with suppress(Exception), job.spec.make(**job.settings.get("env_kwargs", {})) as env:
+        if isinstance(env.action_space, spaces.Box):
+            return "\nDQN needs discrete actions, and those of the unwrapped env are continuous."
+    return ""
 
 
 def _observation_bytes(space: Any) -> int:
@@ -239,13 +243,7 @@ def _merged(old: dict[str, Any], new: dict[str, Any], folder: Path) -> dict[str,
         if there.get(key, ...) != here.get(key, ...)
     )
     if differences:
-        raise StudyError(
-            "\n".join(
-                [
-                    f"{folder} holds a study with other settings. Use another --out, or match them:",
-                    *differences,
-                ]
-            )
-        )
+        headline = f"{folder} holds a study with other settings. Use another --out, or match them:"
+        raise StudyError("\n".join([headline, *differences]))
     kept = {"seeds": old["seeds"], "runs": old["runs"], "baselines": new["baselines"] | old["baselines"]}
     return (old if has_variants else new) | kept
