@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from sb3_double_dueling import study
-from sb3_double_dueling.study.events import Event
+from sb3_double_dueling.study.running.events import Event
 
 
 class Remote:
@@ -23,7 +23,7 @@ def node_and_worker(monkeypatch):
     errors = SimpleNamespace(RayError=ConnectionError)
     ray = SimpleNamespace(get=lambda value, timeout=None: value, kill=lambda node: None, exceptions=errors)
     monkeypatch.setitem(sys.modules, "ray", ray)
-    cluster = runpy.run_path(f"{study.__path__[0]}/cluster.py")
+    cluster = runpy.run_path(f"{study.__path__[0]}/running/cluster.py")
     node = cluster["_Node"]()
     worker = cluster["RayWorker"](SimpleNamespace(remote=lambda: Remote(node)))
     yield node, worker

@@ -20,12 +20,14 @@ import study_envs
 
 from sb3_double_dueling import DoubleDQN, DuelingDQN
 from sb3_double_dueling.cli import main
-from sb3_double_dueling.study import compare, reporting, scoring
-from sb3_double_dueling.study.envs import find_env, human_scale
-from sb3_double_dueling.study.options import Options
-from sb3_double_dueling.study.plan import build_experiments
-from sb3_double_dueling.study.run import run_job
-from sb3_double_dueling.study.worker import Worker
+from sb3_double_dueling.study import compare
+from sb3_double_dueling.study.reporting import output
+from sb3_double_dueling.study.running import scoring
+from sb3_double_dueling.study.running.envs import find_env, human_scale
+from sb3_double_dueling.study.running.options import Options
+from sb3_double_dueling.study.running.plan import build_experiments
+from sb3_double_dueling.study.running.run import run_job
+from sb3_double_dueling.study.running.worker import Worker
 
 TESTS = Path(__file__).parent
 SETTINGS = """
@@ -44,7 +46,7 @@ Guess-v0:
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr(reporting, "draw_figures", lambda results: [])
+    monkeypatch.setattr(output, "draw_figures", lambda results: [])
 
 
 def arguments(folder, extra=""):

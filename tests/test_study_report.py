@@ -1,8 +1,10 @@
 """The report, on study folders written by hand, whose right answers are known."""
 
 import html
+import itertools
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,10 +12,11 @@ import pytest
 from scipy import stats
 
 from sb3_double_dueling.cli import main
-from sb3_double_dueling.study import report, reporting, tables
-from sb3_double_dueling.study.figures import across_seeds, draw_figures
-from sb3_double_dueling.study.results import read_results
-from sb3_double_dueling.variants import BASELINES, VARIANTS
+from sb3_double_dueling.study import report
+from sb3_double_dueling.study.reporting import output, tables
+from sb3_double_dueling.study.reporting.figures import across_seeds, draw_figures
+from sb3_double_dueling.study.reporting.results import read_results
+from sb3_double_dueling.variants import BASELINES, FACTORIAL, VARIANTS
 
 STEPS = 5_000_000
 FIGURES = {
@@ -121,12 +124,12 @@ def around(mean, n=5):
     return [mean + offset for offset in (-3, 1, 0, 4, -2)[:n]]
 
 
-FOUR = dict(zip(VARIANTS, [around(100), around(130)[::-1], around(80), around(110)[::-1]], strict=True))
+FOUR = dict(zip(FACTORIAL, [around(100), around(130)[::-1], around(80), around(110)[::-1]], strict=True))
 
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr(reporting, "draw_figures", lambda results: [])
+    monkeypatch.setattr(output, "draw_figures", lambda results: [])
 
 
 def score_verdicts(result):
@@ -308,3 +311,10 @@ def test_extras_are_claimed_only_for_the_runs_that_have_them(tmp_path, no_figure
         "'plain', changed by the sweep. All their runs have LayerNorm. "
         "Only some sweep values have 10-step returns or prioritized replay."
     ) in capsys.readouterr().out
+
+
+def test_running_and_reporting_do_not_import_each_other():
+    root = Path(output.__file__).parent.parent
+    for half, other in itertools.permutations(["running", "reporting"]):
+        sources = [path.read_text(encoding="utf-8") for path in (root / half).glob("*.py")]
+        assert sources and not any(re.search(rf"import.*\b{other}\b|study\.{other}", text) for text in sources)

@@ -18,9 +18,11 @@ from test_study_task import InProcess, quick, study  # noqa: F401
 
 from sb3_double_dueling import latest_checkpoint, shell
 from sb3_double_dueling.cli import main
-from sb3_double_dueling.study import compare, comparison, plan, recorder, reporting, scheduler, scoring
-from sb3_double_dueling.study.events import Event, Stopped
-from sb3_double_dueling.study.run import run_job
+from sb3_double_dueling.study import compare, comparison
+from sb3_double_dueling.study.reporting import output
+from sb3_double_dueling.study.running import plan, recorder, scheduler, scoring
+from sb3_double_dueling.study.running.events import Event, Stopped
+from sb3_double_dueling.study.running.run import run_job
 
 
 def test_a_run_that_starts_again_leaves_the_users_files(tmp_path):
@@ -50,7 +52,7 @@ def test_a_full_disk_after_training_is_not_called_bad_input(tmp_path, monkeypatc
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(reporting, "write_text", full)
+    monkeypatch.setattr(output, "write_text", full)
     words = "compare --env Guess-v0 --algos ddqn --seeds 1 -n 16 --eval-episodes 1 --n-evaluations 1 --jobs 1 --out"
     assert main([*words.split(), str(tmp_path)]) == main(["report", str(tmp_path)]) == 1
     assert "No space left" in capsys.readouterr().err
@@ -154,7 +156,7 @@ def test_commands_are_quoted_for_the_platform(monkeypatch):
 def test_a_traceback_reaches_the_log_when_the_consoles_streams_break(tmp_path):
     script = """
 import sys, types
-from sb3_double_dueling.study import worker
+from sb3_double_dueling.study.running import worker
 sys.stdout = sys.stderr = types.SimpleNamespace(reconfigure=lambda **_: None, write=lambda text: 1 / 0)
 sys.modules[worker.__package__ + ".run"] = types.SimpleNamespace(run_job=lambda *_: int("\\u03b3"))
 worker.serve()

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from sb3_double_dueling.study import statistics
-from sb3_double_dueling.study.statistics import effects, holm, mean_interval
-from sb3_double_dueling.study.verdicts import EFFECTS
+from sb3_double_dueling.study.reporting import statistics
+from sb3_double_dueling.study.reporting.statistics import effects, holm, mean_interval
+from sb3_double_dueling.study.reporting.verdicts import EFFECTS
 
 N_STUDIES = 1000
 

@@ -11,9 +11,11 @@ import pandas as pd
 import pytest
 import study_envs
 
-from sb3_double_dueling.study import compare, comparison, fingerprint, report, reporting
-from sb3_double_dueling.study.events import Event
-from sb3_double_dueling.study.run import run_job
+from sb3_double_dueling.study import compare, comparison, report
+from sb3_double_dueling.study.reporting import output
+from sb3_double_dueling.study.running import fingerprint
+from sb3_double_dueling.study.running.events import Event
+from sb3_double_dueling.study.running.run import run_job
 
 FIVE_STEPS = {"env_wrapper": [{"gymnasium.wrappers.TimeLimit": {"max_episode_steps": 5}}]}
 MAZE = '''
@@ -72,7 +74,7 @@ class InProcess:
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(reporting, "draw_figures", lambda results: [])
+    monkeypatch.setattr(output, "draw_figures", lambda results: [])
     monkeypatch.setattr(comparison, "Worker", InProcess)
     monkeypatch.setattr(fingerprint, "ROLLOUT_STEPS", 32)
     monkeypatch.setattr(fingerprint, "RETRIES", 8)

@@ -12,16 +12,16 @@ import cloudpickle
 from rich.console import Console
 
 from sb3_double_dueling.study import folder as files
-from sb3_double_dueling.study.envs import find_env
 from sb3_double_dueling.study.folder import StudyError
-from sb3_double_dueling.study.options import MAX_JOBS, Options, whole_number
-from sb3_double_dueling.study.scheduler import AnyWorker, Task, run_tasks
-from sb3_double_dueling.study.worker import Worker
+from sb3_double_dueling.study.running.envs import find_env
+from sb3_double_dueling.study.running.options import MAX_JOBS, Options, whole_number
+from sb3_double_dueling.study.running.scheduler import AnyWorker, Task, run_tasks
+from sb3_double_dueling.study.running.worker import Worker
 from sb3_double_dueling.variants import ALGOS, BASELINES, FACTORIAL
 
 if TYPE_CHECKING:
-    from sb3_double_dueling.study.plan import Plan
-    from sb3_double_dueling.study.reporting import Report
+    from sb3_double_dueling.study.reporting.output import Report
+    from sb3_double_dueling.study.running.plan import Plan
 
 # The random policy's share of the work, in runs.
 REFERENCE_WEIGHT = 0.05
@@ -103,8 +103,8 @@ def compare(
             pass
 
     # Only now, since torch and the plotting take seconds to load.
-    from sb3_double_dueling.study.plan import build_experiments, make_plan
-    from sb3_double_dueling.study.reporting import report
+    from sb3_double_dueling.study.reporting.output import report
+    from sb3_double_dueling.study.running.plan import build_experiments, make_plan
 
     experiments = build_experiments(spec, options)
     plan = make_plan(options, experiments, folder)
@@ -128,7 +128,7 @@ def compare(
 
 def _check_tasks(plan: "Plan", folder: Path, console: Console) -> dict[str, Any]:
     """Refuse an env that has changed, and say which runs are reused. Gives the fingerprints to record."""
-    from sb3_double_dueling.study.fingerprint import check_tasks
+    from sb3_double_dueling.study.running.fingerprint import check_tasks
 
     statuses = {run["folder"]: files.read_record(folder / run["folder"])["status"] for run in plan.study["runs"]}
     started = [name for name, status in statuses.items() if status != "pending"]
@@ -158,7 +158,7 @@ def _workers(ray_address: str | None, plan: "Plan") -> AbstractContextManager[tu
     """A maker of workers, and how many fit."""
     if ray_address is None:
         return nullcontext((Worker, _capacity(plan)))
-    from sb3_double_dueling.study.cluster import ray_workers
+    from sb3_double_dueling.study.running.cluster import ray_workers
 
     return ray_workers(ray_address, next(iter(plan.jobs.values())).gym_packages, max(plan.run_bytes.values()))
 

@@ -1,4 +1,4 @@
-"""The files of a study folder, beside those that the zoo writes."""
+"""The files of a study folder, beside those that the zoo writes. Running and reporting share only this."""
 
 import hashlib
 import json

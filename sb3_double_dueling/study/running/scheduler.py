@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
 from sb3_double_dueling.study import folder as files
-from sb3_double_dueling.study.events import Event
+from sb3_double_dueling.study.running.events import Event
 
 
 class AnyWorker(Protocol):

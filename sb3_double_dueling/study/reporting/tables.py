@@ -5,7 +5,7 @@ import re
 
 import pandas as pd
 
-from sb3_double_dueling.study.statistics import MAX_SEEDS
+from sb3_double_dueling.study.reporting.statistics import MAX_SEEDS
 
 MISSING = "-"
 # pandas leaves these alone, and LaTeX's default font has other signs in their places.

@@ -20,8 +20,8 @@ from sb3_double_dueling.episodes import (
     q_function_of,
 )
 from sb3_double_dueling.observations import n_samples
-from sb3_double_dueling.study.envs import is_atari
-from sb3_double_dueling.study.jobs import Job
+from sb3_double_dueling.study.running.envs import is_atari
+from sb3_double_dueling.study.running.jobs import Job
 
 # Episodes played side by side, which share each forward pass.
 N_ENVS = 10

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from sb3_double_dueling.study import folder as files
-from sb3_double_dueling.study.events import Event, Stopped
+from sb3_double_dueling.study.running.events import Event, Stopped
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 _READY = b"sb3-double-dueling: ready\n"
@@ -125,7 +125,7 @@ def serve() -> None:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         try:
-            from sb3_double_dueling.study.run import run_job
+            from sb3_double_dueling.study.running.run import run_job
 
             run_job(pickle.loads(job), folder, notify)
         except Stopped:

@@ -19,9 +19,9 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError, as_json, digest
-from sb3_double_dueling.study.jobs import Job
-from sb3_double_dueling.study.scoring import seeded
-from sb3_double_dueling.study.user_code import code_behind
+from sb3_double_dueling.study.running.jobs import Job
+from sb3_double_dueling.study.running.scoring import seeded
+from sb3_double_dueling.study.running.user_code import code_behind
 
 # A rollout ends at whichever comes first.
 ROLLOUT_STEPS, ROLLOUT_SECONDS = 1024, 1.0

@@ -10,9 +10,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_double_dueling.episodes import monitored_rewards
 from sb3_double_dueling.study import folder as files
-from sb3_double_dueling.study.events import Event, Stopped
-from sb3_double_dueling.study.jobs import Job
-from sb3_double_dueling.study.scoring import Scorer
+from sb3_double_dueling.study.running.events import Event, Stopped
+from sb3_double_dueling.study.running.jobs import Job
+from sb3_double_dueling.study.running.scoring import Scorer
 
 TRAINING_ROWS = 200
 PROGRESS_SECONDS = 0.25

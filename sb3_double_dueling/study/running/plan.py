@@ -15,11 +15,11 @@ from gymnasium.envs.registration import EnvSpec
 from sb3_double_dueling.episodes import global_random_state_kept
 from sb3_double_dueling.stepping import check_reset
 from sb3_double_dueling.study import folder as files
-from sb3_double_dueling.study.envs import human_scale, is_atari
 from sb3_double_dueling.study.folder import StudyError, as_json, brief
-from sb3_double_dueling.study.jobs import Job
-from sb3_double_dueling.study.options import Options
-from sb3_double_dueling.study.scoring import CURVE_EPISODES, STEP_CAP
+from sb3_double_dueling.study.running.envs import human_scale, is_atari
+from sb3_double_dueling.study.running.jobs import Job
+from sb3_double_dueling.study.running.options import Options
+from sb3_double_dueling.study.running.scoring import CURVE_EPISODES, STEP_CAP
 from sb3_double_dueling.variants import BASELINES, VARIANTS
 from sb3_double_dueling.zoo.hyperparams import SHIPPED, resolve_conf_file
 

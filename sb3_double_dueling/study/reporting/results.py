@@ -9,7 +9,7 @@ import pandas as pd
 from rich.text import Text
 
 from sb3_double_dueling.study import folder as files
-from sb3_double_dueling.study.statistics import mean_interval
+from sb3_double_dueling.study.reporting.statistics import mean_interval
 from sb3_double_dueling.variants import ALGOS, BASELINES
 
 _RECORDED = (

@@ -13,8 +13,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from sb3_double_dueling.study.folder import EVALUATIONS, TARGET_Q, TRAINING
-from sb3_double_dueling.study.results import Results
-from sb3_double_dueling.study.statistics import MIN_SEEDS, mean_interval
+from sb3_double_dueling.study.reporting.results import Results
+from sb3_double_dueling.study.reporting.statistics import MIN_SEEDS, mean_interval
 from sb3_double_dueling.variants import ALGOS, BASELINES
 
 STYLE: dict[Any, Any] = {

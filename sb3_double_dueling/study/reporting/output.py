@@ -16,11 +16,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from sb3_double_dueling.files import atomic_write
-from sb3_double_dueling.study import notes, tables
-from sb3_double_dueling.study.figures import STYLE, draw_figures
 from sb3_double_dueling.study.folder import brief, write_text
-from sb3_double_dueling.study.results import Results, read_results, summarize
-from sb3_double_dueling.study.verdicts import overestimation_verdicts, score_verdicts
+from sb3_double_dueling.study.reporting import notes, tables
+from sb3_double_dueling.study.reporting.figures import STYLE, draw_figures
+from sb3_double_dueling.study.reporting.results import Results, read_results, summarize
+from sb3_double_dueling.study.reporting.verdicts import overestimation_verdicts, score_verdicts
 from sb3_double_dueling.variants import ALGOS, VARIANTS
 
 _TERMINAL_STYLES = {

@@ -17,9 +17,9 @@ import ray
 
 from sb3_double_dueling.files import atomic_write, remove_partial_files
 from sb3_double_dueling.study import folder as files
-from sb3_double_dueling.study.events import Event
 from sb3_double_dueling.study.folder import StudyError
-from sb3_double_dueling.study.worker import Worker
+from sb3_double_dueling.study.running.events import Event
+from sb3_double_dueling.study.running.worker import Worker
 
 CHUNK_BYTES = 16 * 2**20
 # How often a job moves to another node before it counts as failed.

@@ -1,0 +1,1 @@
+"""Planning, training and scoring: all that fills a study's folder."""
