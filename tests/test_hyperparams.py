@@ -96,6 +96,17 @@ REFUSED = {
     "'cartpole-v1' is not an env id": CLEAN.replace("CartPole", "cartpole") + "default:\n  gamma: 0.9\n",
     "'CartPole-v2' is not an env id": CLEAN.replace("v1", "v2") + "default:\n  gamma: 0.9\n",
     "'CartPole-v1' must hold indented": "CartPole-v1:\n",
+    "'CartPole' is not an env id": CLEAN.replace("-v1", "") + "default:\n  gamma: 0.9\n",
+    "'n_timesteps: 100.000' is ambiguous. Write 100_000 or 100": CLEAN.replace(": 100\n", ": 100.000\n"),
+    "'buffer_size: 50.000' is ambiguous": CLEAN.replace("100000", "'50.000'"),
+    "'window: 1.000' is ambiguous": CLEAN + "  callback: {sb3_double_dueling.TargetQCallback: {window: 1.000}}\n",
+    "from 1 to 1,024, not 10000000": CLEAN + "  n_envs: 1e7\n",
+    "limit of 200,000 bytes": CLEAN + "".join(f"b{n}: {{}}\n" for n in range(60_000)),
+    "expand past the limit": CLEAN
+    + "a0: &a0 {x: 1}\n"
+    + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}, *a{n}]}}\n" for n in range(40)),
+    "inside the value that it names": CLEAN + "  env_kwargs: &a {x: *a}\n",
+    "recursion": CLEAN + "  env_kwargs: " + "[" * 2000,
     "must map an env id": "",
     "line 2": CLEAN.replace("  ", "\t"),
     "cannot be read as YAML": (CLEAN + "# réglé\n").encode("cp1252"),
@@ -130,6 +141,16 @@ def test_a_mistake_is_refused_with_the_file_and_the_key(tmp_path, message):
 def test_a_game_needs_its_own_block_or_atari(tmp_path):
     with pytest.raises(ValueError, match="no block 'ALE/Pong-v5' and no block 'atari'"):
         read(tmp_path, SAME["default block"], env="ALE/Pong-v5")
+
+
+@pytest.mark.parametrize("name", ["Pong", "Pong-v5", "ALE-Pong-v5", "PongNoFrameskip-v5", "ale_py:ALE/Pong-v5"])
+def test_a_block_that_was_meant_for_a_game_is_named(tmp_path, name):
+    with pytest.raises(ValueError, match=f"'{name}' is not an env id. Did you mean 'ALE/Pong-v5'"):
+        read(tmp_path, CLEAN.replace("CartPole-v1", "atari") + f"{name}:\n  gamma: 0.5\n", env="ALE/Pong-v5")
+
+
+def test_three_decimals_are_fine_where_no_count_is_meant(tmp_path):
+    assert read(tmp_path, CLEAN + "  tau: 1.000\n") == read(tmp_path, CLEAN + "  tau: 1.0\n")
 
 
 def test_a_mistake_on_the_command_line_is_not_blamed_on_the_file(tmp_path):

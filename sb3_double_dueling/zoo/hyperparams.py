@@ -7,6 +7,7 @@ import os
 import re
 import runpy
 from collections.abc import Collection
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,51 @@ import yaml
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, beside it in a checkout.
 SHIPPED = _PACKAGE / "hyperparams" if (_PACKAGE / "hyperparams").is_dir() else _PACKAGE.parent / "hyperparams"
+MAX_FILE_BYTES = 200_000
+# Characters of a value with its aliases written out, which nested ones multiply.
+MAX_EXPANDED = 1_000_000
+_COUNT_KEY = re.compile(r"^n_|^keep_|steps|freq|size|window|episodes|interval|starts|stack")
+
+
+def refuse_ambiguous_count(key: Any, text: Any) -> None:
+    """Much of the world writes a hundred thousand as 100.000."""
+    if isinstance(text, str) and re.fullmatch(r"\+?[1-9]\d{0,2}\.000", text.strip()) and _COUNT_KEY.search(str(key)):
+        raise ValueError(f"'{key}: {text}' is ambiguous. Write {text.replace('.', '_')} or {text.split('.')[0]}")
 
 
 class SettingsLoader(yaml.SafeLoader):
     """The zoo's YAML, except that ``1e-4`` is a number, ``064`` is not octal, and a key stands once."""
 
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        line = self.peek_event().start_mark.line + 1
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        assert node is not None
+        if is_alias and node not in self._sizes:
+            raise yaml.YAMLError(f"the alias on line {line} is inside the value that it names")
+        if isinstance(node, yaml.ScalarNode):
+            self._sizes[node] = 1 + len(node.value)
+        elif not is_alias:
+            parts = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            self._sizes[node] = 1 + sum(self._sizes[part] for part in parts)
+        if self._sizes[node] > MAX_EXPANDED:
+            raise yaml.YAMLError(
+                f"the aliases from line {line} on expand past the limit of {MAX_EXPANDED:,} characters"
+            )
+        return node
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         lines: dict[str, int] = {}
-        for key, _ in node.value:
-            name, line = str(key.value), key.start_mark.line + 1
+        for key, value in node.value:
+            name, line = key.value, key.start_mark.line + 1
+            if not isinstance(name, str):
+                raise yaml.YAMLError(f"the key on line {line} is not a name")
+            refuse_ambiguous_count(name, value.value)
             if name in lines and name != "<<":
                 raise yaml.YAMLError(f"'{name}' is given twice, on lines {lines[name]} and {line}")
             lines[name] = line
@@ -69,16 +105,24 @@ def read_blocks(conf_file: str) -> dict[str, Any]:
     if conf_file.endswith(".py"):
         blocks = runpy.run_path(conf_file).get("hyperparams")
     elif os.path.isfile(conf_file):
+        if os.path.getsize(conf_file) > MAX_FILE_BYTES:
+            raise ValueError(f"{conf_file} is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
         try:
             with open(conf_file, "rb") as file:
                 blocks = yaml.load(file, SettingsLoader)
-        except (yaml.YAMLError, ValueError) as error:
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise ValueError(f"{conf_file} cannot be read as YAML: {error}") from None
     else:
         blocks = getattr(importlib.import_module(conf_file), "hyperparams", None)
     if not isinstance(blocks, dict):
         raise ValueError(f"{conf_file} must map an env id, 'atari' or 'default' to a block of settings.")
     return blocks
+
+
+def _bare_name(env_id: str) -> str:
+    """An id without its namespace, version, case and punctuation: ``pong`` for every id of Pong."""
+    name = re.sub(r"^.*[/:]|^ale[-_]|noframeskip|deterministic|[-_ ]?v\d+$", "", env_id.strip().lower())
+    return re.sub(r"[\W_]", "", name)
 
 
 def read_block(conf_file: str, env_id: str, is_atari: bool, setting_names: Collection[str]) -> dict[str, Any]:
@@ -94,8 +138,8 @@ def read_block(conf_file: str, env_id: str, is_atari: bool, setting_names: Colle
     name = env_id if env_id in blocks else fallback
     if name != env_id:
         # Falling back would silently ignore a block that was meant for this env.
-        unknown = {str(key).lower(): key for key in blocks if key not in gym.registry}
-        for near in difflib.get_close_matches(env_id.lower(), unknown, n=1, cutoff=0.9):
+        unknown = {_bare_name(str(key)): key for key in blocks if key not in gym.registry and key != fallback}
+        for near in difflib.get_close_matches(_bare_name(env_id), unknown, n=1, cutoff=0.85):
             raise ValueError(f"{conf_file}: '{unknown[near]}' is not an env id. Did you mean '{env_id}'?")
     if name not in blocks:
         found = ", ".join(map(str, blocks))

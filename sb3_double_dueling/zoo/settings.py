@@ -1,6 +1,7 @@
 """Checking a block of settings before the zoo uses it. The algorithms check their own arguments' ranges."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable
 from functools import partial
@@ -12,9 +13,10 @@ from rl_zoo3.utils import get_class_by_name
 
 from sb3_double_dueling.algorithms import VanillaDQN
 from sb3_double_dueling.counts import as_count
-from sb3_double_dueling.zoo.hyperparams import SettingsLoader
+from sb3_double_dueling.zoo.hyperparams import SettingsLoader, refuse_ambiguous_count
 
 _SET_BY_THE_ZOO = ("env", "seed", "device", "verbose", "tensorboard_log")
+MAX_ENVS = 1024
 
 
 def _learning_rate(value: Any) -> Any:
@@ -62,8 +64,8 @@ def _policy(value: Any) -> str:
     return _classes(value) if "." in value else value
 
 
-# The keys that the zoo reads, or converts on their way to the algorithm.
-_ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack", "keep_checkpoints")
+# The keys that the zoo reads, or converts on their way to the algorithm. A count has its highest value.
+_ZOO_COUNTS = {"n_timesteps": math.inf, "n_envs": MAX_ENVS, "frame_stack": 1024, "keep_checkpoints": math.inf}
 _ZOO_KEYS: dict[str, Callable[[Any], Any]] = {
     "learning_rate": _learning_rate,
     "policy": _policy,
@@ -99,7 +101,7 @@ def _clean_value(key: str, value: Any, default: Any) -> Any:
     if value is None and key in _OPTIONAL:
         return None
     if key in _ZOO_COUNTS:
-        return as_count(key, value, 1)
+        return as_count(key, value, 1, _ZOO_COUNTS[key])
     if key in _ZOO_KEYS:
         return _ZOO_KEYS[key](value)
     is_whole_float = isinstance(value, float) and value.is_integer()
@@ -121,6 +123,7 @@ def clean_settings(settings: dict[str, Any], source: str, algorithm: type[Vanill
             hint = f"Did you mean '{near[0]}'?" if near else f"Known keys: {', '.join(sorted(defaults))}."
             raise ValueError(f"{source}: unknown key '{key}'. {hint}")
         try:
+            refuse_ambiguous_count(key, written)
             cleaned[key] = _clean_value(key, _unquoted(written), defaults[key])
         except Exception as error:  # Evaluating or importing a user's value can raise anything.
             raise ValueError(f"{source}: '{key}' cannot be {written!r}: {error}") from error
