@@ -1,3 +1,5 @@
+import os
+import pickle
 import tracemalloc
 
 import gymnasium as gym
@@ -8,10 +10,10 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecNormalize
-from toys import CountingEnv, Each, small, weights
+from toys import CountingEnv, Each, NoiseEnv, small, weights
 
-from sb3_double_dueling import DoubleDQN, TargetQCallback
-from sb3_double_dueling.callbacks import target_q
+from sb3_double_dueling import DoubleDQN, OverestimationCallback, TargetQCallback
+from sb3_double_dueling.callbacks import csv_log, target_q
 
 
 def test_a_window_of_one_keeps_every_update_and_wider_ones_average_them():
@@ -60,6 +62,78 @@ def test_a_continued_run_drops_what_came_after_its_checkpoint(tmp_path):
     callback = TargetQCallback(1, path)
     DoubleDQN.load(tmp_path / "model", model.env, learning_starts=0).learn(20, callback, reset_num_timesteps=False)
     assert callback.timesteps.tolist() == list(range(12, 61, 4))
+
+
+def target_q_callback(path):
+    return TargetQCallback(1, path)
+
+
+def overestimation_callback(path):
+    return OverestimationCallback(NoiseEnv(length=999), eval_freq=10, n_eval_episodes=1, csv_path=path)
+
+
+def table(callback):
+    return pd.DataFrame(callback.history() if isinstance(callback, TargetQCallback) else callback.history)
+
+
+each_callback = pytest.mark.parametrize("make", [target_q_callback, overestimation_callback])
+
+
+@each_callback
+def test_two_runs_on_one_path_keep_their_own_rows(tmp_path, make, monkeypatch):
+    monkeypatch.setattr(csv_log, "_CHUNK_BYTES", 100)
+    path = tmp_path / "log.csv"
+    models, callbacks = [small(seed=seed) for seed in (1, 2)], [make(path), make(path)]
+    for reset in (True, False):
+        for model, callback in zip(models, callbacks, strict=True):
+            model.learn(40, callback, reset_num_timesteps=reset)
+    for seed, callback in zip((1, 2), callbacks, strict=True):
+        alone = make(own := tmp_path / f"{seed}.csv")
+        small(seed=seed).learn(40, alone).learn(40, alone, reset_num_timesteps=False)
+        for copy in (callback, pickle.loads(pickle.dumps(callback))):
+            pd.testing.assert_frame_equal(table(copy), pd.read_csv(own), check_dtype=False)
+    with pytest.raises(FileExistsError, match="another run's rows"):
+        models[0].learn(40, make(path), reset_num_timesteps=False)
+    assert path.read_bytes() == own.read_bytes()
+
+
+def test_a_run_with_the_same_first_row_is_still_another(tmp_path):
+    path, model = tmp_path / "q.csv", small().learn(40, TargetQCallback(1, tmp_path / "q.csv"))
+    small(learning_rate=0.1).learn(40, TargetQCallback(1, path))
+    with pytest.raises(FileExistsError, match="another run's rows"):
+        model.learn(40, TargetQCallback(1, path), reset_num_timesteps=False)
+
+
+def test_two_runs_at_once_do_not_mix_their_rows(tmp_path):
+    path, outer = tmp_path / "q.csv", TargetQCallback(1, tmp_path / "q.csv")
+
+    def start_another(model):
+        if model.num_timesteps == 30:
+            small(seed=1).learn(100, TargetQCallback(1, path))
+
+    small().learn(40, [outer, Each(start_another)])
+    assert pd.read_csv(path).timesteps.tolist() == outer.timesteps.tolist() == list(range(12, 41, 4))
+
+
+@each_callback
+def test_a_file_of_another_kind_or_a_read_only_one_is_refused(tmp_path, make):
+    path = tmp_path / "mine.csv"
+    path.write_text("my,data\n")
+    with pytest.raises(FileExistsError, match="not written by this callback"):
+        small().learn(20, make(path))
+    path.chmod(0o444)
+    with pytest.raises(PermissionError):
+        small().learn(20, make(path))
+    assert path.read_text() == "my,data\n"
+
+
+@pytest.mark.posix
+@each_callback
+def test_a_pipe_is_refused(tmp_path, make):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="regular file"):
+        small().learn(20, make(tmp_path / "pipe"))
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_memory_does_not_grow(monkeypatch):

@@ -1,13 +1,10 @@
 """Predicted Q against the return really obtained (van Hasselt, Guez and Silver 2016, figure 3)."""
 
-import csv
-import io
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -16,15 +13,17 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_double_dueling.callbacks.csv_log import CsvLog, state_without_run
 from sb3_double_dueling.counts import as_count
 from sb3_double_dueling.episodes import (
+    MAX_EPISODES,
     Episode,
     global_random_state_kept,
     normalized_as_in_training,
     play_episodes,
     q_function_of,
 )
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.files import warn_if_unwritten
 
 NEGLIGIBLE_DISCOUNT = 0.01
 # Half an hour of Atari, whose own limit this is.
@@ -58,6 +57,7 @@ def measure_overestimation(
     *,
     seed: int | Sequence[int] = 0,
     max_steps: int = DEFAULT_MAX_STEPS,
+    on_step: Callable[[], None] = lambda: None,
 ) -> Overestimation:
     """
     Compare max Q with the discounted return at each state of some greedy episodes.
@@ -67,17 +67,24 @@ def measure_overestimation(
     :param n_episodes: How many episodes to play (on Atari, whole games)
     :param seed: Decides the episodes
     :param max_steps: The time limit for an env without a ``TimeLimit`` wrapper
+    :param on_step: Called before each step. It may raise, to end the measurement
     """
     gamma: float = model.gamma  # type: ignore[attr-defined]
     horizon = _horizon(gamma)
-    roll_on = int(horizon) if math.isfinite(horizon) else 0
+    roll_on = int(min(horizon, max(max_steps, DEFAULT_MAX_STEPS))) if math.isfinite(horizon) else 0
     # A replay that counts a time limit as a termination teaches a return that ends there.
     bootstraps = getattr(getattr(model, "replay_buffer", None), "handle_timeout_termination", True)
+    q_function = q_function_of(model)
+
+    def q_values(observations: Any) -> np.ndarray:
+        on_step()
+        return q_function(observations)
+
     with global_random_state_kept(), ExitStack() as stack:
         for env in envs:
             stack.enter_context(normalized_as_in_training(model, env))
             limit = stack.enter_context(_time_limit_extended(env, roll_on if bootstraps else 0)) or max_steps
-        episodes = play_episodes(q_function_of(model), envs, n_episodes, seed=seed, max_steps=limit + roll_on)
+        episodes = play_episodes(q_values, envs, n_episodes, seed=seed, max_steps=limit + roll_on)
 
     # Steps too near a cut go from every episode. Keeping them from those that ended
     # in time would select states by their outcome.
@@ -151,11 +158,19 @@ class OverestimationCallback(BaseCallback):
         super().__init__()
         self.eval_env = eval_env
         self.eval_freq = as_count("eval_freq", eval_freq, 1)
-        self.n_eval_episodes = as_count("n_eval_episodes", n_eval_episodes, 1)
+        self.n_eval_episodes = as_count("n_eval_episodes", n_eval_episodes, 1, MAX_EPISODES)
         self.csv_path = csv_path
         self.max_steps = as_count("max_steps", max_steps, 1)
         self.seed = as_count("seed", seed, 0)
         self.history: list[Overestimation] = []
+        self._log = CsvLog(Overestimation._fields)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Once it has been used, the results are what is wanted, and the env may hold processes or an emulator.
+        state = state_without_run(self)
+        if state.pop("_env", None) is not None:
+            state["eval_env"] = None
+        return state
 
     def _init_callback(self) -> None:
         env = self.eval_env
@@ -181,13 +196,10 @@ class OverestimationCallback(BaseCallback):
             raise ValueError(f"eval_env's observations do not fit the model: wrap both envs alike. {error}") from error
 
     def _on_training_start(self) -> None:
-        if self.csv_path is not None and self.num_timesteps > 0 and Path(self.csv_path).exists():
-            with open(self.csv_path, newline="", encoding="utf-8") as file:
-                _header, *rows = csv.reader(file)
-            self.history = [Overestimation(*map(_number, row)) for row in rows]  # type: ignore[arg-type]
-        self.history = [row for row in self.history if row.timesteps <= self.num_timesteps]
+        self._log.start(self.csv_path, self.model)
+        rows = (map(_number, row.split(",")) for row in self._log.rows())
+        self.history = [Overestimation(*row) for row in rows]  # type: ignore[arg-type]
         self._period = self.num_timesteps // self.eval_freq
-        self._write_csv()
 
     def _on_step(self) -> bool:
         period = self.num_timesteps // self.eval_freq
@@ -198,27 +210,31 @@ class OverestimationCallback(BaseCallback):
         return True
 
     def _on_training_end(self) -> None:
-        if not self.history or self.history[-1].timesteps < self.model.num_timesteps:
-            self._measure()
+        self._measure()
+        self._log.flush()
+
+    def _on_evaluation_step(self) -> None:
+        """Where a checkpoint callback can put a long measurement off."""
 
     def _measure(self) -> None:
-        seed = (self.seed, self.model.num_timesteps)
+        if self.history and self.history[-1].timesteps == self.model.num_timesteps:
+            return
         result = measure_overestimation(
-            self.model, [self._env], self.n_eval_episodes, seed=seed, max_steps=self.max_steps
+            self.model,
+            [self._env],
+            self.n_eval_episodes,
+            seed=(self.seed, self.model.num_timesteps),
+            max_steps=self.max_steps,
+            on_step=self._on_evaluation_step,
         )
         self.history.append(result)
-        self._write_csv()
+        self._log.append(",".join(map(str, result)) + "\n")
+        self._log.flush()
         for name, value in zip(result._fields[1:], result[1:], strict=True):
             self.logger.record(f"overestimation/{name}", value)
         self.logger.record("time/total_timesteps", result.timesteps, exclude="tensorboard")
-        self.logger.dump(result.timesteps)
-
-    def _write_csv(self) -> None:
-        if self.csv_path is not None:
-            text = io.StringIO()
-            csv.writer(text, lineterminator="\n").writerows([Overestimation._fields, *self.history])
-            with atomic_write(self.csv_path) as file:
-                file.write(text.getvalue().encode())
+        with warn_if_unwritten("SB3's log"):
+            self.logger.dump(result.timesteps)
 
 
 def _base_envs(env: VecEnv) -> set[int]:

@@ -1,20 +1,17 @@
 """Keeping what ``train`` records, by env step."""
 
 import os
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_double_dueling.algorithms import STATISTICS, VanillaDQN
+from sb3_double_dueling.callbacks.csv_log import CsvLog, state_without_run
 from sb3_double_dueling.counts import as_count
-from sb3_double_dueling.files import atomic_write
 
 COLUMNS = ("timesteps", "updates", *STATISTICS, "cumulative_reward")
-_HEADER = ",".join(COLUMNS).encode() + b"\n"
 _ROW = "%d,%d" + ",%.8g" * len(STATISTICS) + ",%.12g\n"
 _SECONDS_BETWEEN_WRITES = 1.0
 
@@ -27,10 +24,10 @@ class TargetQCallback(BaseCallback):
     """Keeps the mean target Q, mean Q, TD error, loss and cumulative reward by env step.
 
     Rows go to a CSV file as training goes, and the latest to SB3's logger under ``target_q/``. The arrays are read
-    from that file, so memory does not grow. It only reads what ``train`` recorded, so it cannot change learning.
+    from a temporary file, so memory does not grow. It only reads what ``train`` recorded, so it cannot change learning.
 
     :param window: updates that a row averages over; 1 keeps every update
-    :param csv_path: a new run overwrites it and a continued run appends; by default, a temporary file
+    :param csv_path: a new run overwrites it and a continued run appends
     """
 
     model: VanillaDQN
@@ -45,8 +42,7 @@ class TargetQCallback(BaseCallback):
         super().__init__(verbose)
         self.window = as_count("window", window, 1)
         self.csv_path = csv_path
-        self._folder: tempfile.TemporaryDirectory | None = None
-        self._lines: list[str] = []
+        self._log = CsvLog(COLUMNS)
         self._written_at = 0.0
         self._is_training = False
         self._updates_seen = self._last_update_step = self._count = 0
@@ -55,7 +51,7 @@ class TargetQCallback(BaseCallback):
     def history(self) -> dict[str, np.ndarray]:
         """An array for each column of the CSV file."""
         self.flush()
-        lines = [] if self.csv_path is None or not self._written_at else Path(self.csv_path).read_text().split()[1:]
+        lines = self._log.rows()
         table = np.loadtxt(lines, delimiter=",", ndmin=2) if lines else np.empty((0, len(COLUMNS)))
         columns = dict(zip(COLUMNS, table.T, strict=True))
         return columns | {name: columns[name].astype(np.int64) for name in COLUMNS[:2]}
@@ -64,8 +60,11 @@ class TargetQCallback(BaseCallback):
         """Write the rows that are complete."""
         if self._is_training:  # afterwards, the model's updates are another run's
             self._collect()
-        if self._written_at:
-            self._write()
+        self._write()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()
+        return state_without_run(self) | {"_is_training": False}
 
     def state_dict(self) -> dict[str, Any]:
         """The window that is still open, for a checkpoint."""
@@ -87,17 +86,7 @@ class TargetQCallback(BaseCallback):
             )
 
     def _on_training_start(self) -> None:
-        if self.csv_path is None:
-            self._folder = tempfile.TemporaryDirectory(prefix="target-q-")
-            self.csv_path = Path(self._folder.name, "target_q.csv")
-        path, step = Path(self.csv_path), self.model.num_timesteps
-        if self._written_at:
-            self._write()
-        if step > 0 and path.exists():
-            _drop_rows_after(path, step)
-        else:
-            with atomic_write(path) as file:
-                file.write(_HEADER)
+        self._log.start(self.csv_path, self.model)
         self._updates_seen, self._count = self.model._n_updates, 0
         self._totals.fill(0)
         self._written_at = time.monotonic()
@@ -110,11 +99,11 @@ class TargetQCallback(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self._collect()
-        if self._lines and time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+        if time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
             self._write()
 
     def _on_training_end(self) -> None:
-        if self._written_at:
+        if self._is_training:
             self._collect()
             if self._count:
                 self._close_window()
@@ -139,29 +128,12 @@ class TargetQCallback(BaseCallback):
 
     def _close_window(self) -> None:
         values: list[Any] = [*(self._totals / self._count).tolist(), self.model.cumulative_reward]
-        self._lines.append(_ROW % (self._last_update_step, self._updates_seen, *values))
+        self._log.append(_ROW % (self._last_update_step, self._updates_seen, *values))
         for name, value in zip(COLUMNS[2:], values, strict=True):
             self.logger.record(f"target_q/{name}", value)
         self._totals.fill(0)
         self._count = 0
 
     def _write(self) -> None:
-        if self._lines:
-            assert self.csv_path is not None
-            with open(self.csv_path, "ab") as file:
-                file.write("".join(self._lines).encode())
-            self._lines.clear()
+        self._log.flush()
         self._written_at = time.monotonic()
-
-
-def _drop_rows_after(path: Path, step: int) -> None:
-    """Cut off what a killed run wrote after its last checkpoint, a half-written row included."""
-    with path.open("r+b") as file:
-        if file.readline() != _HEADER:
-            raise ValueError(f"{path} was not written by TargetQCallback, so a continued run cannot append to it.")
-        length = len(_HEADER)
-        for line in file:
-            if not line.endswith(b"\n") or int(line.partition(b",")[0]) > step:
-                break
-            length += len(line)
-        file.truncate(length)
