@@ -8,15 +8,23 @@ import threading
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
 import torch as th
 from stable_baselines3 import DQN, PPO
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback, EveryNTimesteps
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CallbackList,
+    CheckpointCallback,
+    EvalCallback,
+    EveryNTimesteps,
+)
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_zoo_helpers import EARLY, replay, train
@@ -67,7 +75,7 @@ def make_model(env=None, algorithm=DoubleDQN, **options):
 
 
 def files(folder):
-    return sorted(file.name for file in Path(folder).iterdir())
+    return sorted(file.name for file in Path(folder).iterdir() if file.suffix != ".lock")
 
 
 def whole(step):
@@ -339,6 +347,126 @@ def test_a_new_run_does_not_replace_an_old_one(checkpoint):
     assert files(checkpoint) == before
 
 
+def contents(folder):
+    return {name: Path(folder, name).read_bytes() for name in files(folder)}
+
+
+@pytest.mark.parametrize("algorithm", [DoubleDQN, DQN])
+def test_the_files_of_sb3s_callback_are_neither_removed_nor_replaced(tmp_path, algorithm):
+    theirs = {}
+
+    class Remembering(CheckpointCallback):
+        def _on_step(self):
+            before = set(files(tmp_path))
+            super()._on_step()
+            theirs.update({name: (tmp_path / name).read_bytes() for name in set(files(tmp_path)) - before})
+            return True
+
+    def callbacks():
+        return [Remembering(8, tmp_path, "rl_model", True, True), ResumeCheckpointCallback(20, tmp_path, keep_last=1)]
+
+    make_model(make_env(normalize=True), algorithm).learn(40, callbacks())
+    load_checkpoint(tmp_path, make_env(normalize=True)).learn(40, callbacks(), reset_num_timesteps=False)
+    assert len(theirs) == 30
+    assert theirs.items() <= contents(tmp_path).items()
+    assert len(files(tmp_path)) == 34
+    assert load_checkpoint(tmp_path, make_env(normalize=True)).replay_buffer.size() == 80
+
+
+@pytest.mark.parametrize("algorithm", [DoubleDQN, DQN])
+def test_only_a_model_that_comes_from_the_latest_checkpoint_goes_on_in_its_folder(tmp_path, algorithm):
+    first = make_model(algorithm=algorithm).learn(40, ResumeCheckpointCallback(20, tmp_path))
+    before = contents(tmp_path)
+    fork = algorithm.load(tmp_path / whole(20)[0], make_env())
+    for other in (make_model(algorithm=algorithm), fork):
+        other.learn(60, reset_num_timesteps=False)
+        with pytest.raises(FileExistsError, match="another run's checkpoint"):
+            other.learn(20, ResumeCheckpointCallback(20, tmp_path), reset_num_timesteps=False)
+    assert contents(tmp_path) == before
+    callback = ResumeCheckpointCallback(None, tmp_path)
+    first.learn(8, callback, reset_num_timesteps=False)
+    callback.save_checkpoint()
+    assert latest_checkpoint(tmp_path) == 48
+
+
+@pytest.mark.parametrize("algorithm", [DoubleDQN, DQN])
+def test_a_folder_is_locked_while_a_run_learns_and_no_longer(tmp_path, algorithm):
+    def start_another():
+        with pytest.raises(BlockingIOError, match="Another run"):
+            make_model().learn(8, ResumeCheckpointCallback(4, tmp_path))
+
+    callbacks = [ResumeCheckpointCallback(20, tmp_path), At(2, start_another), At(30, crash)]
+    with pytest.raises(Crash):
+        make_model(algorithm=algorithm).learn(40, callbacks)
+    load_checkpoint(tmp_path, make_env()).learn(20, ResumeCheckpointCallback(20, tmp_path), reset_num_timesteps=False)
+    assert latest_checkpoint(tmp_path) == 40
+
+
+def test_another_runs_logs_are_not_taken_back(tmp_path):
+    def learn(model, steps, name, logs):
+        logs = tmp_path / logs
+        evaluation = EvalCallback(model_env(), None, None, 1, 40, logs, logs, verbose=0)
+        model.learn(steps, [evaluation, ResumeCheckpointCallback(40, tmp_path / name)], reset_num_timesteps=False)
+
+    def model_env(logs=None, length=5, **options):
+        folder = logs and str(tmp_path / logs)
+        return make_env(monitor_dir=folder, env_kwargs={"max_episode_steps": length}, monitor_kwargs=options)
+
+    learn(make_model(model_env("a")), 40, "a", "a")
+    other = make_model(model_env("b", length=3))
+    other.learn(80, EvalCallback(model_env(length=3), None, None, 1, 40, tmp_path / "b", tmp_path / "b", verbose=0))
+    before = contents(tmp_path / "b")
+    with pytest.warns(UserWarning, match="is another run's") as caught:
+        learn(load_checkpoint(tmp_path / "a", model_env("b", override_existing=False)), 4, "a", "b")
+    assert contents(tmp_path / "b") == before
+    assert len(caught) == len(before) == 3
+
+
+def test_another_runs_events_in_the_same_folder_stay(tmp_path):
+    other = configure(str(tmp_path / "DoubleDQN_1"), ["tensorboard"])
+    model = make_model(tensorboard_log=str(tmp_path))  # Without a reset, SB3 takes the newest folder.
+    model.learn(32, ResumeCheckpointCallback(32, tmp_path), reset_num_timesteps=False)
+    other.record("other", 1)
+    other.dump(5)
+    (tmp_path / "DoubleDQN_1/events.out.tfevents.1.host.2.0.from_32").touch()
+    before = contents(tmp_path / "DoubleDQN_1")
+    load_checkpoint(tmp_path, make_env()).learn(4, ResumeCheckpointCallback(32, tmp_path), reset_num_timesteps=False)
+    assert len(before) == 3
+    assert before.items() <= contents(tmp_path / "DoubleDQN_1").items()
+
+
+class Signalling(gym.Wrapper):
+    """Presses Ctrl-C at its third step. Each step takes a second by the clock of the ``monkeypatch``."""
+
+    def __init__(self, env, monkeypatch):
+        super().__init__(env)
+        self.steps, clock = 0, time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + self.steps)
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 3:
+            signal.raise_signal(signal.SIGINT)
+        return super().step(action)
+
+
+@pytest.mark.parametrize("algorithm", [DoubleDQN, DQN])
+@pytest.mark.parametrize("evaluator", [EvalCallback, OverestimationCallback])
+def test_a_long_evaluation_gives_way_to_a_signal_and_is_made_up(tmp_path, monkeypatch, algorithm, evaluator):
+    slow = Signalling(gym.make("CartPole-v1"), monkeypatch)
+    first = evaluator(Monitor(slow), eval_freq=30, n_eval_episodes=100)
+    with pytest.raises(KeyboardInterrupt):
+        make_model(algorithm=algorithm).learn(64, [first, ResumeCheckpointCallback(None, tmp_path)])
+    assert slow.steps < 7
+    assert latest_checkpoint(tmp_path) == 32
+
+    options = {"log_path": tmp_path} if evaluator is EvalCallback else {}
+    second = evaluator(make_env(), eval_freq=30, n_eval_episodes=1, **options)
+    model = load_checkpoint(tmp_path, make_env())
+    model.learn(28, [second, ResumeCheckpointCallback(None, tmp_path)], reset_num_timesteps=False)
+    assert (second.evaluations_timesteps if options else [row.timesteps for row in second.history]) == [32, 60]
+
+
 def test_misuse_is_refused(tmp_path):
     for name, options in (("save_freq", {"save_freq": 0}), ("keep_last", {"save_freq": 1, "keep_last": 0})):
         with pytest.raises(ValueError, match=name):
@@ -440,6 +568,42 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again_only_with_save_fr
     assert final_step(with_save_freq) == 160
     with pytest.raises(FileNotFoundError, match="without --save-freq"):
         resume(without)
+
+
+@pytest.mark.posix
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # TensorBoard's writer
+def test_a_zoo_run_outlasts_a_full_disk(tmp_path, capsys, monkeypatch):
+    import resource
+
+    monkeypatch.setattr("sb3_double_dueling.callbacks.target_q._SECONDS_BETWEEN_WRITES", 0)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    Event.planned[130] = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    callbacks = [
+        "test_checkpoint.Event",
+        {"sb3_double_dueling.TargetQCallback": {"window": 1}},
+        {"sb3_double_dueling.OverestimationCallback": {"eval_freq": 40, "n_eval_episodes": 1}},
+    ]
+    options = ["--save-freq", 40, "--eval-freq", 40, "-tb", tmp_path, "--env-kwargs", "max_episode_steps:4"]
+    try:
+        with pytest.warns(UserWarning) as caught:
+            run = zoo_run(
+                tmp_path,
+                20,
+                lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1])),  # No file can grow.
+                *options,
+                hyperparams=[f"callback:{callbacks}", "normalize:True", "train_freq:4", "gradient_steps:1"],
+            )
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    said = "\n".join(str(warning.message) for warning in caught)
+    for name in ("monitor.csv", "target_q.csv", "overestimation.csv", "evaluations.npz", "best_model", "TensorBoard"):
+        assert name in said
+    assert final_step(run) == latest_checkpoint(run) == 160
+    assert list(pd.read_csv(run / "target_q.csv").timesteps) == list(range(36, 161, 4))
+    assert list(pd.read_csv(run / "0.monitor.csv", skiprows=1)["l"]) == [4] * 40
+    for steps in (pd.read_csv(run / "overestimation.csv").timesteps, np.load(run / "evaluations.npz")["timesteps"]):
+        assert list(steps) == [40, 80, 120, 160]
+    assert (run / "best_model.zip").exists()
 
 
 def test_a_running_run_cannot_be_resumed(tmp_path):

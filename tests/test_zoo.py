@@ -194,6 +194,30 @@ def test_optimize_and_train_the_trial_that_it_found(tmp_path):
     assert saved_settings(run)["learning_rate"] == trials[0].params["learning_rate"]
 
 
+def test_evaluations_in_an_env_that_never_ends_are_capped(tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3_double_dueling.zoo.evaluation.STEP_CAP", 50)
+    options = ["-n", 16, "--eval-episodes", 2, "--env-kwargs", "max_episode_steps:-1"]
+    with pytest.warns(UserWarning, match="had not ended after 50 steps"):
+        run = train(tmp_path, *options, "--eval-freq", 16, env="MountainCar-v0")
+    assert np.load(run / "evaluations.npz")["results"].tolist() == [[-50, -50]]
+    search = ["--optimize", "--n-trials", 1, "--n-evaluations", 1, "--no-optim-plots"]
+    with pytest.warns(UserWarning, match="had not ended after 50 steps"):
+        zoo("train", "--algo", "ddqn", "--env", "MountainCar-v0", "-f", tmp_path, *options, *search)
+
+
+def test_an_evaluation_ends_at_a_time_limit_outside_the_monitor(tmp_path):
+    wrapper = "env_wrapper:[{'gymnasium.wrappers.TimeLimit': {'max_episode_steps': 5}}]"
+    run = train(tmp_path, "-n", 16, "--eval-freq", 16, "--hyperparams", wrapper, env="Acrobot-v1")
+    assert np.load(run / "evaluations.npz")["results"].tolist() == [[-5] * 5]
+
+
+@pytest.mark.parametrize("option", ["--eval-episodes", "--n-eval-envs"])
+def test_an_evaluation_past_the_limits_is_refused(tmp_path, option):
+    with pytest.raises(ValueError, match=f"`{option}` must be a whole number from 1 to"):
+        train(tmp_path, option, 10**9)
+    assert not list(tmp_path.iterdir())
+
+
 def test_overestimation_callback_gets_its_env_and_file(tmp_path):
     callback = "callback:{'sb3_double_dueling.OverestimationCallback': {'n_eval_episodes': 1}}"
     run = train(tmp_path, *SHORT, "--hyperparams", callback)

@@ -1,15 +1,23 @@
 """A checkpoint callback that a run can really continue from."""
 
 import os
+import uuid
 import warnings
 
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_double_dueling.checkpoints.evaluations import evaluations_put_off, make_up_evaluations
 from sb3_double_dueling.checkpoints.folder import CheckpointFolder
+from sb3_double_dueling.checkpoints.lock import LearningLock
 from sb3_double_dueling.checkpoints.signals import DeferredSignals
-from sb3_double_dueling.checkpoints.state import restore_callbacks_and_logs, walk_callbacks, write_checkpoint
+from sb3_double_dueling.checkpoints.state import (
+    checkpoint_steps,
+    restore_callbacks_and_logs,
+    walk_callbacks,
+    write_checkpoint,
+)
 from sb3_double_dueling.counts import as_count
 
 
@@ -48,6 +56,7 @@ class ResumeCheckpointCallback(CheckpointCallback):
         )
         self.keep_last = as_count("keep_last", keep_last, 1)
         self._signals: DeferredSignals | None = None
+        self._lock: LearningLock | None = None
 
     def _init_callback(self) -> None:
         if not isinstance(self.model, OffPolicyAlgorithm):
@@ -55,7 +64,19 @@ class ResumeCheckpointCallback(CheckpointCallback):
         self._require_top_level()
         super()._init_callback()
         self._folder = CheckpointFolder(self.save_path, self.name_prefix)
-        # Checked before any callback starts, since starting at step 0 empties a log.
+        self._take_folder()  # Before any callback starts, since starting at step 0 empties a log.
+
+    def _take_folder(self) -> None:
+        self._lock = LearningLock(self._folder.path / f".{self.name_prefix}.lock")
+        self._lock.callback(setattr, self, "_lock", None)
+        try:
+            self._run_id = self._identify_run()
+        except BaseException:
+            self.release()
+            raise
+
+    def _identify_run(self) -> str:
+        """The id of the folder's run if this model continues it, or a new one if the folder has none."""
         latest = self._folder.latest()
         if latest is None and self._folder.steps("model"):
             raise FileExistsError(
@@ -68,6 +89,14 @@ class ResumeCheckpointCallback(CheckpointCallback):
                 f"{self.model.num_timesteps}. Continue it with load_checkpoint() and "
                 "learn(..., reset_num_timesteps=False), or choose another save_path."
             )
+        if latest is not None and checkpoint_steps(self.model).get(run_id := self._folder.run_id(latest)) == latest:
+            return run_id
+        if latest is not None and self.model.num_timesteps:  # A checkpoint of step 0 holds no training.
+            raise FileExistsError(
+                f"{self.save_path} holds another run's checkpoint, at step {latest}: this model does not come from "
+                "it. Continue that run with load_checkpoint(), or choose another save_path."
+            )
+        return uuid.uuid4().hex
 
     def _require_top_level(self) -> None:
         if self.parent is not None:  # An event's child is not told when a rollout starts.
@@ -75,21 +104,25 @@ class ResumeCheckpointCallback(CheckpointCallback):
             raise ValueError(f"Pass ResumeCheckpointCallback to learn() itself, not inside {parent}.")
 
     def _on_training_start(self) -> None:
+        assert self._lock is not None
+        if "on_exit" in self.locals:  # The four variants' learn() has this ExitStack.
+            self.locals["on_exit"].callback(self.release)
         self._require_top_level()  # A CallbackList passes on its parent only after _init_callback.
         self._folder.tidy(self.keep_last)
         self._plan_next()
         if self.save_freq and not (self.num_timesteps and self._folder.latest()):
             self._next_step = 0  # An early kill then continues in the same logs, like any other.
         self._defer_signals()
-        self._restored = False
-        if "on_exit" in self.locals:  # The four variants' learn() has this ExitStack.
-            self.locals["on_exit"].callback(self.release_signals)
+        self._lock.callback(self._release_signals)
+        self._lock.enter_context(evaluations_put_off(walk_callbacks(self.locals["callback"]), self._is_overdue))
+        self._restored, self._go_on = False, True
 
     def _restore_once(self) -> None:
         # Not at the start of training, where a later callback would reset what it has just been given.
         if not self._restored:
             self._restored = True
             restore_callbacks_and_logs(self.model, self.locals["callback"])
+            self._make_up_evaluations()
 
     def _defer_signals(self) -> None:
         root = self.locals["callback"]
@@ -97,12 +130,18 @@ class ResumeCheckpointCallback(CheckpointCallback):
         envs = {id(env.unwrapped): env for env in [self.training_env, *held] if isinstance(env, VecEnv)}
         self._signals = DeferredSignals(root, envs.values())
 
+    def _is_overdue(self) -> bool:
+        return self._signals is not None and self._signals.is_overdue()
+
+    def _make_up_evaluations(self) -> None:
+        self._go_on &= make_up_evaluations(walk_callbacks(self.locals["callback"]))
+
     def _plan_next(self) -> None:
         period = self.save_freq * self.model.n_envs
         self._next_step = (self.model.num_timesteps // period + 1) * period if period else float("inf")
 
     def _on_step(self) -> bool:
-        return True
+        return self._go_on
 
     def _on_rollout_start(self) -> None:
         assert self._signals is not None
@@ -114,28 +153,48 @@ class ResumeCheckpointCallback(CheckpointCallback):
             self._save_or_warn()
             self._signals.deliver()
             self._defer_signals()  # The user's own handler chose to go on.
+            self._make_up_evaluations()
 
     def _on_training_end(self) -> None:
         if self._signals is not None:
             self._restore_once()
             if self.save_freq or self._signals.pending is not None:
                 self._save_or_warn()
-            self._signals.deliver()
+            try:
+                self._signals.deliver()
+            finally:
+                self.release()
+            self._make_up_evaluations()
 
-    def release_signals(self) -> None:
-        """Put the signal handlers back. If stock SB3's ``learn`` raises, the next signal does that."""
+    def release(self) -> None:
+        """Unlock the folder, and put the signal handlers back. Call it if stock SB3's ``learn`` has raised."""
+        if self._lock is not None:
+            self._lock.close()
+
+    def _release_signals(self) -> None:
         signals, self._signals = self._signals, None
         if signals is not None:
             signals.release()
 
     def save_checkpoint(self) -> None:
         """Write a checkpoint now. Call it from a callback's ``_on_rollout_start``, or after ``learn``."""
+        if self._lock is not None:
+            return self._write()
+        self._take_folder()
+        try:
+            self._write()
+        finally:
+            self.release()
+
+    def _write(self) -> None:
         self._restore_once()
         step = self.model.num_timesteps
-        if 0 < step == self._folder.latest():
-            return
+        if step == self._folder.latest():
+            if step:
+                return
+            self._folder.remove(step)
         try:
-            write_checkpoint(self._folder, self.model, self.locals["callback"])
+            write_checkpoint(self._folder, self._run_id, self.model, self.locals["callback"])
         finally:
             self._folder.tidy(self.keep_last)
         if self.verbose >= 1:

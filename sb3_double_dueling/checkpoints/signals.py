@@ -22,6 +22,8 @@ from sb3_double_dueling.checkpoints.envs import call_on_each_env
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Launchers pass on a Ctrl-C that the terminal has sent as well. That is not a second one.
 _ECHO_SECONDS = 1.0
+# How long an evaluation may keep a checkpoint waiting.
+_GRACE_SECONDS = 2.0
 
 
 class DeferredSignals:
@@ -66,6 +68,9 @@ class DeferredSignals:
             self._workers.clear()
             self._kill_workers()
             signal.raise_signal(number)
+
+    def is_overdue(self) -> bool:
+        return self.pending is not None and time.monotonic() - self._since > _GRACE_SECONDS
 
     def _is_learning(self, frame: FrameType | None) -> bool:
         callback = self._callback()

@@ -1,5 +1,6 @@
 """Writing a checkpoint, and bringing a run back from one."""
 
+import io
 import os
 import pickle
 import random
@@ -20,7 +21,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_double_dueling.checkpoints import logs
-from sb3_double_dueling.checkpoints.folder import CheckpointFolder
+from sb3_double_dueling.checkpoints.folder import CheckpointFolder, write_marked
 from sb3_double_dueling.files import NewerFormat, atomic_write
 from sb3_double_dueling.saved_files import reading
 
@@ -29,7 +30,7 @@ _HEADER = "sb3-double-dueling checkpoint, format {}\n"
 
 # What SB3's callbacks count and remember.
 _CALLBACK_ATTRIBUTES: dict[type, tuple[str, ...]] = {
-    BaseCallback: ("n_calls",),
+    BaseCallback: ("n_calls", "owes_evaluation"),
     callbacks.EveryNTimesteps: ("last_time_trigger",),
     callbacks.StopTrainingOnMaxEpisodes: ("n_episodes",),
     callbacks.StopTrainingOnNoModelImprovement: ("last_best_mean_reward", "no_improvement_evals"),
@@ -69,13 +70,18 @@ def _callback_state(callback: Any) -> dict[str, Any]:
         callback.flush()
     names = [name for cls, names in _CALLBACK_ATTRIBUTES.items() if isinstance(callback, cls) for name in names]
     return {
-        "attributes": {name: getattr(callback, name) for name in names},
+        "attributes": {name: getattr(callback, name) for name in names if hasattr(callback, name)},
         "own": callback.state_dict() if hasattr(callback, "state_dict") else None,
         "files": logs.copy_evaluation_logs(callback),
     }
 
 
-def write_checkpoint(folder: CheckpointFolder, model: OffPolicyAlgorithm, callback: BaseCallback) -> None:
+def checkpoint_steps(model: OffPolicyAlgorithm) -> dict[str, int]:
+    """The last checkpoint that this model wrote or came from, by the id of the run. It is saved with the model."""
+    return vars(model).setdefault("checkpoint_steps", {})
+
+
+def write_checkpoint(folder: CheckpointFolder, run_id: str, model: OffPolicyAlgorithm, callback: BaseCallback) -> None:
     """Write the model's present step. The caller tidies the folder afterwards, whether this fails or not.
 
     :param callback: The callback that the running ``learn`` holds
@@ -84,6 +90,7 @@ def write_checkpoint(folder: CheckpointFolder, model: OffPolicyAlgorithm, callba
     step, normalize = model.num_timesteps, model.get_vec_normalize_env()
     state = {
         "step": step,
+        "run": run_id,
         "algorithm": type(model),
         "normalized": normalize is not None,
         "callbacks": {key: _callback_state(member) for key, member in _by_class_and_order(callback)},
@@ -93,17 +100,23 @@ def write_checkpoint(folder: CheckpointFolder, model: OffPolicyAlgorithm, callba
         "global_streams": (random.getstate(), np.random.get_state(), th.get_rng_state()),
         "cuda_stream": th.cuda.get_rng_state(model.device) if model.device.type == "cuda" else None,
     }
-    folder.remove(step, "model")  # SB3's own callback may have written one, and it marks the step as whole.
-    with atomic_write(folder.file("state", step)) as file:
+    files = folder.free_files(step)
+    with atomic_write(files["state"]) as file:
         file.write(_HEADER.format(FORMAT_VERSION).encode())
         cloudpickle.dump(state, file)
-    with atomic_write(folder.file("replay", step)) as file:
+    with atomic_write(files["replay"]) as file:
         model.save_replay_buffer(file)
     if normalize is not None:
-        with atomic_write(folder.file("vecnormalize", step)) as file:
+        with atomic_write(files["vecnormalize"]) as file:
             pickle.dump(normalize, file)
-    with atomic_write(folder.file("model", step)) as file:
-        model.save(file)
+    steps = checkpoint_steps(model)
+    vars(model)["checkpoint_steps"] = steps | {run_id: step}
+    try:
+        model.save(content := io.BytesIO())
+        write_marked(files["model"], content.getvalue(), run_id)
+    finally:
+        vars(model)["checkpoint_steps"] = steps
+    steps[run_id] = step
 
 
 def _read_state(path: Path) -> dict[str, Any]:
@@ -164,7 +177,8 @@ def load_checkpoint(
     if model.tensorboard_log and (events := state["logger"]["tensorboard"]) and os.path.isdir(events[0]):
         # SB3 would continue in the newest run's folder, which may be another run's.
         model.set_logger(logger.configure(events[0], ["stdout" if model.verbose else "", "tensorboard"]))
-    _awaiting_learn[model] = state
+    checkpoint_steps(model)[folder.run_id(step)] = step
+    _awaiting_learn[model] = state | {"folder": CheckpointFolder(folder.path.resolve(), name_prefix)}
     return model
 
 
@@ -188,11 +202,14 @@ def restore_callbacks_and_logs(model: OffPolicyAlgorithm, callback: BaseCallback
     if state is None or state["step"] != model.num_timesteps:
         return
     assert model.env is not None
+    # Version 0.1.0 marked no model, and one that SB3's own callback wrote would look the same.
+    if "run" not in state and ("CheckpointCallback", 1) not in state["callbacks"]:
+        state["folder"].mark_models(state["step"])
     logs.rewind_monitor_logs(model.env, state["monitors"])
     logs.rewind_logger_logs(model.logger, state["logger"], state["step"])
     for key, member in _by_class_and_order(callback):
         if saved := state["callbacks"].get(key):
             vars(member).update(saved["attributes"])
-            logs.rewind_evaluation_logs(member, saved["files"])
+            logs.rewind_evaluation_logs(member, saved["files"], state["folder"].path, state.get("run"))
             if saved["own"] is not None:
                 member.load_state_dict(saved["own"])  # type: ignore[attr-defined]

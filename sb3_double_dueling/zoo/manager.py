@@ -1,8 +1,7 @@
 """What the zoo's ExperimentManager does differently for the four variants."""
 
+import glob
 import os
-import pickle
-import shlex
 from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
@@ -16,33 +15,39 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import ProgressBarCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_double_dueling import shell
 from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback
 from sb3_double_dueling.callbacks.overestimation import OverestimationCallback
 from sb3_double_dueling.callbacks.target_q import TargetQCallback
 from sb3_double_dueling.checkpoints import load_checkpoint
+from sb3_double_dueling.counts import as_count
+from sb3_double_dueling.episodes import MAX_EPISODES
 from sb3_double_dueling.files import atomic_write, remove_partial_files
 from sb3_double_dueling.policies import with_one_stream
 from sb3_double_dueling.variants import VARIANTS
+from sb3_double_dueling.zoo.evaluation import CappedEpisodes, EvalCallback, save_statistics
+from sb3_double_dueling.zoo.full_disk import keep_logger_from_raising, keep_monitors_from_raising
 from sb3_double_dueling.zoo.hyperparams import read_block, resolve_conf_file
 from sb3_double_dueling.zoo.observations import policy_for
-from sb3_double_dueling.zoo.settings import clean_settings, setting_defaults, without_empty
+from sb3_double_dueling.zoo.settings import MAX_ENVS, clean_settings, setting_defaults, without_empty
 
 RUN_FILE = "resume.yml"
 RUN_FILE_VERSION = 1
-
-
-def _save_statistics(model: BaseAlgorithm, params_path: str) -> None:
-    """Put the VecNormalize statistics where ``enjoy`` looks for them."""
-    if (normalize := model.get_vec_normalize_env()) is not None:
-        with atomic_write(Path(params_path, "vecnormalize.pkl")) as file:
-            pickle.dump(normalize, file)
+_OWN_FILES = (
+    *(RUN_FILE, "vecnormalize.pkl", "replay_buffer.pkl", "best_model.zip"),
+    *("evaluations.npz", "target_q.csv", "overestimation.csv"),
+)
 
 
 class _ZooCheckpoints(ResumeCheckpointCallback):
     params_path: str
 
+    def _on_training_start(self) -> None:
+        keep_logger_from_raising(self.logger)
+        super()._on_training_start()
+
     def save_checkpoint(self) -> None:
-        _save_statistics(self.model, self.params_path)
+        save_statistics(self.model, self.params_path)
         super().save_checkpoint()
 
 
@@ -104,6 +109,9 @@ class VariantManager(ExperimentManager):
         return without_empty(settings | changes)
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
+        if self.eval_freq > 0 or self.optimize_hyperparameters:
+            as_count("--eval-episodes", self.n_eval_episodes, 1, MAX_EPISODES)
+            as_count("--n-eval-envs", self.n_eval_envs, 1, MAX_ENVS)
         try:
             return super().setup_experiment()
         except BaseException as error:
@@ -126,8 +134,9 @@ class VariantManager(ExperimentManager):
             raise BlockingIOError(
                 f"Another process is training in {self.save_path}. New runs that start together need --uuid."
             ) from None
-        for folder in (self.save_path, self.params_path):
-            remove_partial_files(folder)
+        for name in (*_OWN_FILES, f"{glob.escape(self.env_name)}.zip"):
+            for folder in (self.save_path, self.params_path):
+                remove_partial_files(folder, name)
 
     def _unlock(self) -> None:
         if self._lock is not None:
@@ -138,10 +147,23 @@ class VariantManager(ExperimentManager):
             if isinstance(callback, TargetQCallback) and callback.csv_path is None:
                 callback.csv_path = os.path.join(self.save_path, "target_q.csv")
             if isinstance(callback, OverestimationCallback):
-                callback.eval_env = callback.eval_env or self.create_envs(1, eval_env=True)
+                callback.eval_env = callback.eval_env or super().create_envs(1, eval_env=True)  # It has its own cap.
                 callback.csv_path = callback.csv_path or os.path.join(self.save_path, "overestimation.csv")
-        save_freq, self.save_freq = self.save_freq, -1  # Leaves out SB3's CheckpointCallback.
+        save_freq, eval_freq = self.save_freq, self.eval_freq
+        self.save_freq = self.eval_freq = -1  # Leaves out SB3's CheckpointCallback and EvalCallback.
         super().create_callbacks()
+        self.eval_freq = max(eval_freq // self.n_envs, 1) if eval_freq > 0 else eval_freq
+        if eval_freq > 0 and not self.optimize_hyperparameters:
+            evaluation = EvalCallback(
+                self.create_envs(self.n_eval_envs, eval_env=True),
+                n_eval_episodes=self.n_eval_episodes,
+                eval_freq=self.eval_freq,
+                log_path=self.save_path,
+                best_model_save_path=self.save_path,
+                deterministic=self.deterministic_eval,
+            )
+            evaluation.params_path = self.params_path
+            self.callbacks.append(evaluation)
         self.save_freq = max(save_freq // self.n_envs, 1) if save_freq > 0 else save_freq
         checkpoints = _ZooCheckpoints(
             self.save_freq if save_freq > 0 else None,
@@ -156,7 +178,17 @@ class VariantManager(ExperimentManager):
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         if self.resuming:  # A checkpoint that fails to load must not cost the monitor files.
             self.monitor_kwargs = {**self.monitor_kwargs, "override_existing": False}
-        return super().create_envs(n_envs, eval_env, no_log)
+        wrapper = self.env_wrapper
+        # Atari games have a limit of their own, and a study caps the episodes that it plays itself.
+        if eval_env and (self.eval_freq > 0 or self.optimize_hyperparameters) and not self._is_atari:
+            self.env_wrapper = lambda env: CappedEpisodes(env if wrapper is None else wrapper(env))
+        try:
+            envs = super().create_envs(n_envs, eval_env, no_log)
+        finally:
+            self.env_wrapper = wrapper
+        if not (eval_env or no_log):
+            keep_monitors_from_raising(envs)
+        return envs
 
     def _preprocess_action_noise(
         self, hyperparams: dict[str, Any], saved_hyperparams: dict[str, Any], env: VecEnv
@@ -197,9 +229,9 @@ class VariantManager(ExperimentManager):
             model.learn(steps, self.callbacks, reset_num_timesteps=not self.resuming, **options)
         except KeyboardInterrupt:
             self.interrupted = True
-            print(f"Interrupted. To continue: sb3-double-dueling resume {shlex.quote(self.save_path)}")
+            print("Interrupted. To continue:", shell.join(["sb3-double-dueling", "resume", self.save_path]))
         finally:
-            self.checkpoints.release_signals()
+            self.checkpoints.release()
             for callback in self.callbacks:
                 if isinstance(callback, ProgressBarCallback) and hasattr(callback, "pbar"):
                     callback.pbar.close()
@@ -211,7 +243,7 @@ class VariantManager(ExperimentManager):
     def save_trained_model(self, model: Any) -> None:
         """Save the zoo's files, the model last: ``resume`` takes it to mean that all are there."""
         print(f"Saving to {self.save_path}")
-        _save_statistics(model, self.params_path)
+        save_statistics(model, self.params_path)
         try:
             if self.save_replay_buffer:
                 model.save_replay_buffer(Path(self.save_path, "replay_buffer.pkl"))
