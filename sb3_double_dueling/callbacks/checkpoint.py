@@ -125,10 +125,10 @@ class ResumeCheckpointCallback(CheckpointCallback):
             self._make_up_evaluations()
 
     def _defer_signals(self) -> None:
-        root = self.locals["callback"]
-        held = [value for callback in walk_callbacks(root) for value in vars(callback).values()]
+        assert self._lock is not None
+        held = [value for callback in walk_callbacks(self.locals["callback"]) for value in vars(callback).values()]
         envs = {id(env.unwrapped): env for env in [self.training_env, *held] if isinstance(env, VecEnv)}
-        self._signals = DeferredSignals(root, envs.values())
+        self._signals = DeferredSignals(self._lock, envs.values())
 
     def _is_overdue(self) -> bool:
         return self._signals is not None and self._signals.is_overdue()

@@ -9,15 +9,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
-from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-import gymnasium as gym
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from sb3_double_dueling.checkpoints.envs import call_on_each_env
+from sb3_double_dueling.checkpoints.envs import call_in_workers
+from sb3_double_dueling.checkpoints.lock import LearningLock
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Launchers pass on a Ctrl-C that the terminal has sent as well. That is not a second one.
@@ -29,14 +27,14 @@ _GRACE_SECONDS = 2.0
 class DeferredSignals:
     """Notes Ctrl-C or SIGTERM in ``pending``, from its creation until ``release``.
 
-    :param callback: The callback that the running ``learn`` holds
+    :param lock: That of the running ``learn``
     :param envs: Their worker processes get the same signals, and must outlive them
     """
 
-    def __init__(self, callback: BaseCallback, envs: Iterable[VecEnv]) -> None:
+    def __init__(self, lock: LearningLock, envs: Iterable[VecEnv]) -> None:
         self.pending: int | None = None
         self._since = 0.0
-        self._callback = weakref.ref(callback)
+        self._lock = weakref.ref(lock)
         self._previous: dict[int, Any] = {}
         self._workers: list[tuple[SubprocVecEnv, Any]] = []
         self._processes: list[BaseProcess] = []
@@ -47,7 +45,7 @@ class DeferredSignals:
                 stale.release()
         for env in envs:
             if isinstance(inner := env.unwrapped, SubprocVecEnv):
-                previous = call_on_each_env(inner, _set_handlers, dict.fromkeys(_SIGNALS, signal.SIG_IGN))
+                previous = call_in_workers(inner, _set_handlers, dict.fromkeys(_SIGNALS, signal.SIG_IGN))
                 self._workers.append((inner, previous[0]))
                 self._processes += inner.processes
         # At exit, multiprocessing would wait for ever on workers that ignore its SIGTERM.
@@ -57,7 +55,7 @@ class DeferredSignals:
                 self._previous[number] = signal.signal(number, self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if not self._is_learning(frame):
+        if (lock := self._lock()) is None or not lock.is_learning():
             # SB3 does not tell a callback that learn() has raised.
             self._restore_own_handlers()
             signal.raise_signal(number)
@@ -72,13 +70,6 @@ class DeferredSignals:
     def is_overdue(self) -> bool:
         return self.pending is not None and time.monotonic() - self._since > _GRACE_SECONDS
 
-    def _is_learning(self, frame: FrameType | None) -> bool:
-        callback = self._callback()
-        return callback is not None and any(
-            caller.f_code.co_name == "learn" and caller.f_locals.get("callback") is callback
-            for caller, _ in walk_stack(frame)
-        )
-
     def _restore_own_handlers(self) -> None:
         while self._previous:
             number, handler = self._previous.popitem()
@@ -92,7 +83,7 @@ class DeferredSignals:
             env, handlers = self._workers.pop()
             if not (env.closed or env.waiting):
                 with suppress(EOFError, OSError):  # The workers have died.
-                    call_on_each_env(env, _set_handlers, handlers)
+                    call_in_workers(env, _set_handlers, handlers)
                     self._processes[:] = [process for process in self._processes if process not in env.processes]
 
     def deliver(self) -> None:
@@ -108,7 +99,7 @@ class DeferredSignals:
             signal.raise_signal(number)
 
 
-def _set_handlers(_env: gym.Env, handlers: dict[int, Any]) -> dict[int, Any]:
+def _set_handlers(handlers: dict[int, Any]) -> dict[int, Any]:
     previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     # The result goes through a pipe, and a forked worker's handler may be any object.
     defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
