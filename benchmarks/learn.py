@@ -20,7 +20,8 @@ from stable_baselines3.common.vec_env import VecFrameStack
 from timing import EnvClock, fastest, interleave, speedup, thread_counts, torch_threads
 
 from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN
-from sb3_double_dueling.options import has_bf16
+from sb3_double_dueling.engines.torch_engine import has_bf16
+from sb3_double_dueling.learning_rule import td_target
 
 gym.register_envs(ale_py)
 
@@ -71,9 +72,12 @@ WORKLOADS = {
 }
 
 
-class TorchDoubleDQN(DoubleDQN):
-    def compute_target(self, *args):  # an override gets the torch engine
-        return super().compute_target(*args)
+class ClippedDoubleDQN(DoubleDQN):
+    """The target of examples/custom_target.py."""
+
+    def compute_target(self, batch, networks):
+        online, target = networks.online_and_target_q(batch.next_observations)
+        return td_target(batch.rewards, batch.discounts, selector=online, evaluator=th.minimum(online, target))
 
 
 def make_peer(algorithm, workload: Workload, clock: EnvClock, threads: int, policy_kwargs: dict, **extra):
@@ -102,8 +106,9 @@ def measure(name: str, rounds: int, with_sbx: bool, extras: bool) -> None:
     }
     if extras:
         ours["DoubleDQN, one thread"] = peer(DoubleDQN, threads=1)
+        ours["a target of one's own"] = peer(ClippedDoubleDQN, threads=threads)
         ours["DoubleDQN, prioritized"] = peer(DoubleDQN, threads=threads, prioritized_replay=True)
-        ours |= {f"DoubleDQN, torch engine on {n}": peer(TorchDoubleDQN, threads=n) for n in thread_counts()}
+        ours |= {f"DoubleDQN, torch engine on {n}": peer(DoubleDQN, threads=n, engine="torch") for n in thread_counts()}
         if workload.net_arch is None and has_bf16(th.device("cpu")):
             ours["DoubleDQN, bf16"] = peer(DoubleDQN, threads=threads, precision="bf16")
     others = {f"SB3 on {n}": peer(DQN, threads=n) for n in thread_counts()}

@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sb3_double_dueling.algorithms import DoubleDQN, DuelingDoubleDQN, DuelingDQN, VanillaDQN
+    from sb3_double_dueling.algorithms.double import DoubleDQN
+    from sb3_double_dueling.algorithms.dueling import DuelingDoubleDQN, DuelingDQN
+    from sb3_double_dueling.algorithms.vanilla import VanillaDQN
     from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback
     from sb3_double_dueling.callbacks.overestimation import OverestimationCallback
     from sb3_double_dueling.callbacks.target_q import TargetQCallback
     from sb3_double_dueling.checkpoints import latest_checkpoint, load_checkpoint
-    from sb3_double_dueling.guards import DivergenceError
+    from sb3_double_dueling.learner import DivergenceError
     from sb3_double_dueling.policies import DuelingCnnPolicy, DuelingMlpPolicy, DuelingMultiInputPolicy
     from sb3_double_dueling.replay import CompactReplayBuffer
     from sb3_double_dueling.zoo import register
@@ -17,17 +19,17 @@ if TYPE_CHECKING:
 # Each name loads on first use, so that the command line answers without importing torch.
 _MODULES = {
     "CompactReplayBuffer": "replay",
-    "DivergenceError": "guards",
-    "DoubleDQN": "algorithms",
+    "DivergenceError": "learner",
+    "DoubleDQN": "algorithms.double",
     "DuelingCnnPolicy": "policies",
-    "DuelingDQN": "algorithms",
-    "DuelingDoubleDQN": "algorithms",
+    "DuelingDQN": "algorithms.dueling",
+    "DuelingDoubleDQN": "algorithms.dueling",
     "DuelingMlpPolicy": "policies",
     "DuelingMultiInputPolicy": "policies",
     "OverestimationCallback": "callbacks.overestimation",
     "ResumeCheckpointCallback": "callbacks.checkpoint",
     "TargetQCallback": "callbacks.target_q",
-    "VanillaDQN": "algorithms",
+    "VanillaDQN": "algorithms.vanilla",
     "latest_checkpoint": "checkpoints",
     "load_checkpoint": "checkpoints",
     "register": "zoo",

@@ -1,5 +1,6 @@
-"""The Q-networks: SB3's single stream with LayerNorm and offset spaces, and the dueling network."""
+"""The Q-networks: SB3's single stream with any head and actions, and the dueling network."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,18 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureC
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as stock
 from torch import nn
+
+from sb3_double_dueling.actions import actions_for
+from sb3_double_dueling.learning_rule.heads import SCALAR, Head
+
+
+def head_of(network: nn.Module) -> Head:
+    return getattr(network, "output_head", SCALAR)
+
+
+def outputs_of(network: Any, observations: Any) -> th.Tensor:
+    """What an engine runs. With the scalar head that is the network itself, with its hooks and overrides."""
+    return network.outputs(observations) if head_of(network).shape else network(observations)
 
 
 def has_offset(space: spaces.Space) -> bool:
@@ -46,17 +59,28 @@ class NatureConvolutions(NatureCNN):
 
 
 class QNetwork(stock.QNetwork):
-    """SB3's Q-network, for discrete spaces that start anywhere.
+    """SB3's Q-network, for any head and any actions. Calling it gives Q-values, and ``outputs`` what they come from.
 
     :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
     """
 
-    def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: Any,
+        *args: Any,
+        layer_norm: bool = False,
+        head: Head = SCALAR,
+        **kwargs: Any,
+    ) -> None:
+        actions = actions_for(action_space)
+        n_outputs = actions.n_outputs * math.prod(head.shape)
+        super().__init__(observation_space, spaces.Discrete(n_outputs), *args, **kwargs)
+        self.action_space, self.action_kind, self.output_head = action_space, actions, head
         self.layer_norm = layer_norm
         self._offset_observations = has_offset(self.observation_space)
         if layer_norm:
-            self.q_net = self._make_mlp(self.features_dim, self.net_arch, int(self.action_space.n))
+            self.q_net = self._make_mlp(self.features_dim, self.net_arch, n_outputs)
             for module in self.features_extractor.modules():
                 if type(module) is NatureCNN and len(module.linear) == 2:
                     module.linear.insert(1, nn.LayerNorm(module.features_dim))
@@ -70,11 +94,21 @@ class QNetwork(stock.QNetwork):
             obs = _from_zero(obs, self.observation_space)
         return super().extract_features(obs, features_extractor)
 
+    def _by_action(self, flat: th.Tensor) -> th.Tensor:
+        return flat.unflatten(1, (-1, *self.output_head.shape)) if self.output_head.shape else flat
+
+    def outputs(self, obs: PyTorchObs) -> th.Tensor:
+        """Of shape ``(batch, actions, *head.shape)``."""
+        return self._by_action(super().forward(obs))
+
+    def forward(self, obs: PyTorchObs) -> th.Tensor:
+        return self.output_head.q_values(self.outputs(obs))
+
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        return super()._predict(observation, deterministic) + int(self.action_space.start)
+        return self.action_kind.to_env(self.action_kind.greedy(self(observation)))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm}
+        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm, "head": self.output_head}
 
 
 class _ScaleGradient(th.autograd.Function):
@@ -107,9 +141,9 @@ class DuelingQNetwork(QNetwork):
         self.stream_arch, self.trunk_gradient_scale = stream_arch or [], trunk_gradient_scale
         self.trunk = self.q_net[:-1]
         del self.q_net
-        width = self.net_arch[-1] if self.net_arch else self.features_dim
-        self.value_net = self._make_mlp(width, self.stream_arch, 1)
-        self.advantage_net = self._make_mlp(width, self.stream_arch, int(self.action_space.n))
+        width, each = self.net_arch[-1] if self.net_arch else self.features_dim, math.prod(self.output_head.shape)
+        self.value_net = self._make_mlp(width, self.stream_arch, each)
+        self.advantage_net = self._make_mlp(width, self.stream_arch, self.action_kind.n_outputs * each)
 
     def value_and_advantages(self, obs: PyTorchObs) -> tuple[th.Tensor, th.Tensor]:
         """V, of shape ``(batch, 1)``, and A less its mean over the actions. Their sum is Q."""
@@ -117,10 +151,10 @@ class DuelingQNetwork(QNetwork):
         if self.trunk_gradient_scale != 1 and self.training and features.requires_grad:
             features = _ScaleGradient.apply(features, self.trunk_gradient_scale)
         # In float32 under autocast too, where adding V would round the advantages away.
-        value, advantages = self.value_net(features).float(), self.advantage_net(features).float()
+        value, advantages = (self._by_action(net(features).float()) for net in (self.value_net, self.advantage_net))
         return value, advantages - advantages.mean(dim=1, keepdim=True)
 
-    def forward(self, obs: PyTorchObs) -> th.Tensor:
+    def outputs(self, obs: PyTorchObs) -> th.Tensor:
         value, advantages = self.value_and_advantages(obs)
         return value + advantages
 

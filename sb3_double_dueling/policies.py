@@ -1,4 +1,4 @@
-"""The dueling policies, and single-stream twins of SB3's for what those cannot do."""
+"""The dueling policies, and single-stream ones for what SB3's cannot do."""
 
 import math
 from typing import Any
@@ -11,18 +11,22 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as stock
 from torch import nn
 
-from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork, with_wide_counts
+from sb3_double_dueling.learning_rule.heads import SCALAR, Head
+from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork, has_offset, with_wide_counts
 
 #: A LayerNorm hides the scale of the features before it, so nothing keeps them from shrinking. From torch's small
 #: initial weights, a few hundred updates can switch off every unit of the last convolution for good.
 _CONVOLUTION_GAIN = 4
+_POLICY_KEYWORDS = ("init_std", "stream_arch", "trunk_gradient_scale")
 
 
 class MlpPolicy(stock.DQNPolicy):
-    """SB3's ``MlpPolicy``, for discrete spaces that start anywhere.
+    """SB3's ``MlpPolicy``, for any head, and for discrete spaces of any start and dtype.
 
     :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
     :param init_std: draw the weights from a normal distribution of this scale, cut at twice that, and zero the biases
+    :param stream_arch: hidden layers of each stream, after those of ``net_arch``; none by default
+    :param trunk_gradient_scale: factor on the gradient that two streams send into the trunk; one stream ignores it
     """
 
     _network_class: type[QNetwork] = QNetwork
@@ -32,20 +36,25 @@ class MlpPolicy(stock.DQNPolicy):
         observation_space: spaces.Space,
         *args: Any,
         layer_norm: bool = False,
+        head: Head = SCALAR,
         init_std: float | None = None,
+        stream_arch: list[int] | None = None,
+        trunk_gradient_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
         if init_std is not None and not (isinstance(init_std, int | float) and 0 < init_std < math.inf):
             raise ValueError(f"`init_std` must be a number above 0, or None, not {init_std!r}.")
         self.layer_norm, self.init_std = layer_norm, init_std
+        self._network_options: dict[str, Any] = {"layer_norm": layer_norm} | ({} if head == SCALAR else {"head": head})
+        self.stream_arch, self.trunk_gradient_scale = stream_arch, trunk_gradient_scale
         super().__init__(with_wide_counts(observation_space), *args, **kwargs)
 
-    def _network_options(self) -> dict[str, Any]:
-        return {"layer_norm": self.layer_norm}
+    def _streams(self) -> dict[str, Any]:
+        return {"net_arch": [*self.net_arch, *(self.stream_arch or [])]}
 
     def make_q_net(self) -> QNetwork:
-        arguments = self._update_features_extractor(self.net_args, features_extractor=None)
-        network = self._network_class(**arguments, **self._network_options())
+        arguments = self._update_features_extractor(self.net_args, features_extractor=None) | self._streams()
+        network = self._network_class(**arguments, **self._network_options)
         self._initialize(network)
         return network.to(self.device)
 
@@ -62,11 +71,44 @@ class MlpPolicy(stock.DQNPolicy):
                     convolution.weight.data *= _CONVOLUTION_GAIN
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | self._network_options() | {"init_std": self.init_std}
+        own = {name: getattr(self, name) for name in _POLICY_KEYWORDS}
+        return super()._get_constructor_parameters() | self._network_options | own
 
 
 class CnnPolicy(MlpPolicy, stock.CnnPolicy):
-    """The same for SB3's ``CnnPolicy``."""
+    """The same for SB3's ``CnnPolicy``. Any streams take the place of ``NatureCNN``'s dense layer."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        net_arch: list[int] | None = None,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        features_extractor_class: type[BaseFeaturesExtractor] | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        has_streams = isinstance(self, DuelingMlpPolicy) or kwargs.get("stream_arch") is not None
+        features_extractor_class = features_extractor_class or (NatureConvolutions if has_streams else NatureCNN)
+        if has_streams and features_extractor_class is NatureConvolutions:
+            features_extractor_kwargs = dict(features_extractor_kwargs or {})
+            width = features_extractor_kwargs.pop("features_dim", 512)
+            # SB3's `net_arch` follows the 512-unit layer, which is in the streams here.
+            if kwargs.get("stream_arch") is None:
+                kwargs["stream_arch"], net_arch = [width, *(net_arch or [])], []
+            kwargs.setdefault("trunk_gradient_scale", 1 / math.sqrt(2))
+            net_arch = net_arch or []
+        first = (
+            action_space,
+            lr_schedule,
+            net_arch,
+            activation_fn,
+            features_extractor_class,
+            features_extractor_kwargs,
+        )
+        super().__init__(observation_space, *first, *args, **kwargs)
 
 
 class MultiInputPolicy(MlpPolicy, stock.MultiInputPolicy):
@@ -74,28 +116,13 @@ class MultiInputPolicy(MlpPolicy, stock.MultiInputPolicy):
 
 
 class DuelingMlpPolicy(MlpPolicy):
-    """A dueling network. It takes the arguments of ``MlpPolicy`` above, whose ``net_arch`` sizes the trunk.
-
-    :param stream_arch: hidden layers of the value stream and of the advantage stream; none by default
-    :param trunk_gradient_scale: factor on the gradient that the streams send into the trunk
-    """
+    """A dueling network: a value stream and an advantage stream, on a trunk that ``net_arch`` sizes."""
 
     q_net: DuelingQNetwork
     _network_class = DuelingQNetwork
 
-    def __init__(
-        self,
-        *args: Any,
-        stream_arch: list[int] | None = None,
-        trunk_gradient_scale: float = 1.0,
-        **kwargs: Any,
-    ) -> None:
-        self.stream_arch, self.trunk_gradient_scale = stream_arch, trunk_gradient_scale
-        super().__init__(*args, **kwargs)
-
-    def _network_options(self) -> dict[str, Any]:
-        own = {"stream_arch": self.stream_arch, "trunk_gradient_scale": self.trunk_gradient_scale}
-        return super()._network_options() | own
+    def _streams(self) -> dict[str, Any]:
+        return {"stream_arch": self.stream_arch, "trunk_gradient_scale": self.trunk_gradient_scale}
 
     def predict_value_and_advantages(
         self, observation: np.ndarray | dict[str, np.ndarray]
@@ -108,7 +135,7 @@ class DuelingMlpPolicy(MlpPolicy):
         return (value[:, 0], advantages) if is_batch else (value[0, 0], advantages[0])
 
 
-class DuelingCnnPolicy(DuelingMlpPolicy):
+class DuelingCnnPolicy(DuelingMlpPolicy, CnnPolicy):
     """The network of Wang et al. (2016): two 512-unit streams from the third convolution.
 
     The gradient that enters the convolutions is scaled by 1/sqrt(2). ``features_dim`` among the
@@ -116,51 +143,33 @@ class DuelingCnnPolicy(DuelingMlpPolicy):
     With another extractor, the defaults are those of ``DuelingMlpPolicy``.
     """
 
-    def __init__(
-        self,
-        observation_space: spaces.Space,
-        action_space: spaces.Discrete,
-        lr_schedule: Schedule,
-        net_arch: list[int] | None = None,
-        activation_fn: type[nn.Module] = nn.ReLU,
-        features_extractor_class: type[BaseFeaturesExtractor] = NatureConvolutions,
-        features_extractor_kwargs: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        if features_extractor_class is NatureConvolutions:
-            features_extractor_kwargs = dict(features_extractor_kwargs or {})
-            width = features_extractor_kwargs.pop("features_dim", 512)
-            # SB3's `net_arch` follows the 512-unit layer, which is in the streams here.
-            if kwargs.get("stream_arch") is None:
-                kwargs["stream_arch"], net_arch = [width, *(net_arch or [])], []
-            kwargs.setdefault("trunk_gradient_scale", 1 / math.sqrt(2))
-            net_arch = net_arch or []
-        extractor = (features_extractor_class, features_extractor_kwargs)
-        super().__init__(observation_space, action_space, lr_schedule, net_arch, activation_fn, *extractor, **kwargs)
 
-
-class DuelingMultiInputPolicy(DuelingMlpPolicy, stock.MultiInputPolicy):
+class DuelingMultiInputPolicy(DuelingMlpPolicy, MultiInputPolicy):
     """``DuelingMlpPolicy`` on SB3's ``CombinedExtractor``, for Dict observations."""
 
 
-def with_one_stream(policy: str | type, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A dueling policy's arguments for its single-stream twin, which gets the trunk and one stream."""
-    kwargs = {key: value for key, value in policy_kwargs.items() if key != "trunk_gradient_scale"}
-    if (stream := kwargs.pop("stream_arch", None)) is None:
-        return kwargs
-    if (
-        policy == "CnnPolicy"
-        and kwargs.setdefault("features_extractor_class", NatureConvolutions) is NatureConvolutions
-    ):
-        given = kwargs.get("features_extractor_kwargs") or {}
-        kwargs["features_extractor_kwargs"] = {key: value for key, value in given.items() if key != "features_dim"}
-    if (trunk := kwargs.get("net_arch")) is None:
-        trunk = [] if kwargs.get("features_extractor_class") in (NatureCNN, NatureConvolutions) else [64, 64]
-    return kwargs | {"net_arch": [*trunk, *stream]}
+#: For each kind of observation, its policies from the plainest on.
+_FAMILIES = (
+    (stock.MlpPolicy, MlpPolicy, DuelingMlpPolicy),
+    (stock.CnnPolicy, CnnPolicy, DuelingCnnPolicy),
+    (stock.MultiInputPolicy, MultiInputPolicy, DuelingMultiInputPolicy),
+)
 
 
-_STOCK = (stock.MlpPolicy, stock.CnnPolicy, stock.MultiInputPolicy)
-_SINGLE_STREAM = (MlpPolicy, CnnPolicy, MultiInputPolicy)
-_DUELING = (DuelingMlpPolicy, DuelingCnnPolicy, DuelingMultiInputPolicy)
-SINGLE_STREAM_TWINS: dict[type, type[MlpPolicy]] = dict(zip(_STOCK, _SINGLE_STREAM, strict=True))
-DUELING_TWINS: dict[type, type[MlpPolicy]] = dict(zip(_STOCK + _SINGLE_STREAM, _DUELING * 2, strict=True))
+def choose_policy(model: Any) -> type[stock.DQNPolicy]:
+    """The plainest of its policy's family that serves a model. Files with SB3's own open without this package."""
+    given, observations, actions = model.policy_class, model.observation_space, model.action_space
+    keywords = [name for name in ("head", "layer_norm", *_POLICY_KEYWORDS) if name in model.policy_kwargs]
+    are_plain = isinstance(actions, spaces.Discrete) and not has_offset(actions) and not has_offset(observations)
+    needs_ours = keywords or not are_plain or with_wide_counts(observations) is not observations
+    base = DuelingMlpPolicy if model.dueling else MlpPolicy if needs_ours else stock.DQNPolicy
+    family = next((family[family.index(given) :] for family in _FAMILIES if given in family), (given,))
+    chosen = next((policy for policy in family if issubclass(policy, base)), given)
+    if model.dueling and not issubclass(chosen, base):
+        raise ValueError(
+            f"{type(model).__name__} needs a dueling policy, and {chosen.__name__} has a single stream. "
+            "Subclass DuelingMlpPolicy, DuelingCnnPolicy or DuelingMultiInputPolicy instead."
+        )
+    if (model.layer_norm or model.head != "scalar") and not issubclass(chosen, base):
+        raise ValueError(f"`{keywords[0]}` needs a policy from sb3_double_dueling, not {chosen.__name__}.")
+    return chosen

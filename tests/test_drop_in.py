@@ -17,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from stable_baselines3.dqn import MlpPolicy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from toys import DICT, IMAGE, VARIANTS, VECTOR, CountingEnv, Each, NoiseEnv, small, weights
+from toys import DICT, ENGINES, IMAGE, VARIANTS, VECTOR, CountingEnv, Each, NoiseEnv, small, weights
 
 from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, VanillaDQN
 
@@ -166,16 +166,14 @@ def test_a_policy_or_a_predict_that_masks_actions_is_obeyed():
 
 
 @pytest.mark.parametrize("variant", [DoubleDQN, DuelingDoubleDQN])
-@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
     "space",
     [VECTOR, spaces.Discrete(3, start=-1), spaces.Dict({"a": spaces.MultiDiscrete([2, 3], start=[4, -2])})],
 )
-def test_discrete_spaces_may_start_anywhere(variant, hooked, space):
+def test_discrete_spaces_may_start_anywhere(variant, engine, space):
     env = NoiseEnv(space, spaces.Discrete(3, start=1))
-    model = small(variant, env, exploration_final_eps=0.5)
-    if hooked:
-        model.q_net.register_forward_hook(lambda *_: None)
+    model = small(variant, env, engine=engine, exploration_final_eps=0.5)
     model.learn(80)
     assert set(env.actions) == {1, 2, 3}
     observation = space.sample()
@@ -307,11 +305,9 @@ def test_a_final_observation_that_vec_normalize_clips_is_stored_as_it_was():
     assert small(env=env).learn(12).replay_buffer.next_observations[:10].ravel().tolist() == [1, 2, 3, 4, 5] * 2
 
 
-@pytest.mark.parametrize("hooked", [False, True])
-def test_predict_takes_float_images_and_reversed_views(hooked):
-    model = small(env=NoiseEnv(IMAGE))
-    if hooked:
-        model.q_net.register_forward_hook(lambda *_: None)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_predict_takes_float_images_and_reversed_views(engine):
+    model = small(env=NoiseEnv(IMAGE), engine=engine)
     for image in (np.random.default_rng(0).normal(0, 99, IMAGE.shape)[::-1], IMAGE.sample()[::-1]):
         expected = model.q_net(th.tensor(image.copy())[None])[0].detach()
         np.testing.assert_allclose(model.predict_q(image), expected, atol=1e-6)
@@ -322,3 +318,24 @@ def test_a_predict_that_a_callback_puts_in_is_used():
     always_two = Each(lambda model: setattr(model, "predict", lambda *_, **__: (np.array([2]), None)))
     small(env=env, learning_starts=0).learn(20, always_two)
     assert set(env.actions[1:]) == {2}
+
+
+def test_sb3s_hooks_take_effect_when_overridden():
+    class Hooked(DoubleDQN):
+        n_steps_seen = 0
+
+        def _sample_action(self, *args):
+            return np.array([1]), np.array([2])
+
+        def _store_transition(self, buffer, action, observation, reward, *rest):
+            super()._store_transition(buffer, action, observation, reward + 100, *rest)
+
+        def _on_step(self):  # without SB3's copy of the target network
+            self.n_steps_seen += 1
+
+    env = NoiseEnv()
+    model = small(Hooked, env, target_update_interval=8)
+    target = model.q_net_target.parameters_to_vector()
+    samples = model.learn(40).replay_buffer.sample(100)
+    assert (set(env.actions), samples.actions.unique().tolist(), model.n_steps_seen) == ({1}, [2], 40)
+    assert samples.rewards.min() > 90 and np.array_equal(model.q_net_target.parameters_to_vector(), target)

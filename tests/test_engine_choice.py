@@ -13,10 +13,11 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
-from toys import IMAGE, VARIANTS, Each, NoiseEnv, on_torch, scripted, small, weights
+from toys import DICT, ENGINES, IMAGE, VARIANTS, VECTOR, Each, NoiseEnv, scripted, small, weights
 
-from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, options
-from sb3_double_dueling import model as model_module
+from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN
+from sb3_double_dueling.algorithms import options
+from sb3_double_dueling.engines import torch_engine
 from sb3_double_dueling.engines.dense import passes
 
 STATES = np.random.default_rng(0).uniform(-1, 1, (9, 5)).astype(np.float32)
@@ -57,7 +58,7 @@ EDITS = {
 @pytest.mark.parametrize("name", OBSTACLES | EDITS)
 def test_a_change_between_updates_has_the_effect_that_it_has_in_torch(name):
     settings = {"learning_rate": 0.01, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-3}}}
-    dense, reference = scripted(DoubleDQN, **settings), scripted(on_torch(DoubleDQN), **settings)
+    dense, reference = scripted(DoubleDQN, **settings), scripted(DoubleDQN, engine="torch", **settings)
     for model in (dense, reference):
         model.train(2, 16)
         (OBSTACLES | EDITS)[name](model)
@@ -80,14 +81,15 @@ def test_the_dense_engine_returns_when_the_obstacle_is_gone():
     assert model.learn(20).engine.name == "dense"
 
 
-def test_an_overridden_target_gets_tensors_and_its_shape_is_checked():
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_overridden_target_gets_tensors_and_its_shape_is_checked(engine):
     class Myopic(DoubleDQN):
         def compute_target(self, batch, networks):
             assert all(th.is_tensor(x) for x in (*batch[:5], *networks.online_and_target_q(batch.observations)))
             return th.full(self.target_shape, 3.0)
 
     Myopic.target_shape = (8,)
-    model = small(Myopic, learning_rate=0.01).learn(600)
+    model = small(Myopic, engine=engine, learning_rate=0.01).learn(600)
     assert model.predict_q(STATES) == pytest.approx(3, abs=0.5)
     Myopic.target_shape = (8, 1)
     with pytest.raises(ValueError, match=r"shape \(8,\)"):
@@ -95,9 +97,9 @@ def test_an_overridden_target_gets_tensors_and_its_shape_is_checked():
 
 
 @pytest.mark.parametrize("tau", [0, 0.3, 1])
-@pytest.mark.parametrize("algorithm", [DoubleDQN, on_torch(DoubleDQN)])
-def test_the_target_network_follows_by_tau(algorithm, tau):
-    model = scripted(algorithm)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_target_network_follows_by_tau(engine, tau):
+    model = scripted(DoubleDQN, engine=engine)
     online, target = model.q_net.parameters_to_vector(), model.q_net_target.parameters_to_vector()
     model.engine.update_target(tau)
     np.testing.assert_allclose(model.q_net_target.parameters_to_vector(), tau * online + (1 - tau) * target, atol=1e-6)
@@ -169,13 +171,13 @@ def test_bf16_is_refused_without_the_hardware(monkeypatch):
 def test_bf16_is_close_to_fp32_and_keeps_fp32_weights_and_targets(variant, monkeypatch, tmp_path):
     full = scripted(variant, IMAGE)
     with monkeypatch.context() as patch:  # torch emulates what the CPU lacks
-        for module in (options, model_module):
+        for module in (options, torch_engine):
             patch.setattr(module, "has_bf16", lambda device: True)
         half, dtypes = scripted(variant, IMAGE, precision="bf16"), []
         half.q_net.features_extractor.register_forward_hook(lambda _, __, out: dtypes.append(out.dtype))
         for model in (full, half):
             model.train(1, 8)
-        assert half.engine.target_q(th.zeros(1, *IMAGE.shape)).dtype == th.float32
+        assert half.engine.target(th.zeros(1, *IMAGE.shape)).dtype == th.float32
     assert set(dtypes) == {th.bfloat16} and {p.dtype for p in half.policy.parameters()} == {th.float32}
     np.testing.assert_allclose(half.update_statistics, full.update_statistics, atol=0.03, rtol=0.03)
     gradients = [th.cat([p.grad.ravel() for p in model.q_net.parameters()]) for model in (full, half)]
@@ -225,3 +227,35 @@ def test_images_from_a_custom_buffer_go_to_torch():
             return samples._replace(observations=samples.observations - 0.5)
 
     assert "custom replay buffer" in small(env=NoiseEnv(IMAGE), replay_buffer_class=Noisy).learn(20).engine.reason
+
+
+def test_the_dense_engine_is_refused_with_the_reason_where_it_was_asked_for():
+    with pytest.raises(ValueError, match=r"engine='dense'.*optimizer"):
+        small(engine="dense", policy_kwargs={"optimizer_class": th.optim.SGD})
+    model = small(engine="dense")
+    assert model.engine.reason is None
+    OBSTACLES["forward hook"](model)
+    with pytest.raises(ValueError, match=r"engine='dense'.*hook"):
+        model.learn(20)
+    model.engine = "auto"
+    assert model.learn(20).engine.name == "torch"
+
+
+def test_the_engine_option_is_saved_and_can_be_changed_on_loading(tmp_path):
+    small(engine="torch").save(tmp_path / "model")
+    assert DoubleDQN.load(tmp_path / "model").engine.reason == "engine='torch'"
+    assert DoubleDQN.load(tmp_path / "model", engine="auto").engine.name == "dense"
+
+
+@pytest.mark.parametrize("space", [VECTOR, DICT, IMAGE])
+def test_a_target_of_ones_own_learns_the_same_on_both_engines(space):
+    class Smoothed(DoubleDQN):
+        def compute_target(self, batch, networks):
+            states = batch.next_observations
+            states = states if isinstance(states, dict) else states.flip(-1) / 2
+            weights = networks.online_q(states).double().softmax(1)
+            return batch.rewards + batch.discounts * (weights * networks.target_q(states)).sum(1)
+
+    options = {"prioritized_replay": True, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-3}}}
+    dense, reference = (small(Smoothed, NoiseEnv(space), engine=engine, **options).learn(40) for engine in ENGINES)
+    np.testing.assert_allclose(weights(dense), weights(reference), atol=1e-5)

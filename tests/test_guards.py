@@ -8,9 +8,10 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-from toys import DICT, IMAGE, VECTOR, Each, NoiseEnv, on_torch, small, weights
+from toys import DICT, ENGINES, IMAGE, VECTOR, Each, NoiseEnv, small, weights
 
-from sb3_double_dueling import DivergenceError, DoubleDQN, DuelingDoubleDQN, VanillaDQN, guards
+from sb3_double_dueling import DivergenceError, DoubleDQN, DuelingDoubleDQN, VanillaDQN
+from sb3_double_dueling.replay import memory
 
 BAD_OPTIONS = [
     ("gamma", 1.5),
@@ -33,6 +34,8 @@ BAD_OPTIONS = [
     ("exploration_decay", 0),
     ("max_grad_norm", 0),
     ("precision", "fp16"),
+    ("engine", "fast"),
+    ("head", "two"),
     ("prioritized_replay", "no"),
     ("prioritized_replay_beta", 2),
     ("policy_kwargs", {"net_arch": [64, 0]}),
@@ -110,12 +113,12 @@ def test_a_bad_number_from_an_env_is_named_and_spoils_nothing(where, space, norm
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("algorithm", [DoubleDQN, on_torch(DoubleDQN)])
-def test_divergence_is_an_error_and_replaces_no_good_file(algorithm, tmp_path):
-    model = small(algorithm, learning_rate=1e12, loss="mse", max_grad_norm=None)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_divergence_is_an_error_and_replaces_no_good_file(engine, tmp_path):
+    model = small(engine=engine, learning_rate=1e12, loss="mse", max_grad_norm=None)
     with pytest.raises(DivergenceError, match="diverged"):
         model.learn(500, Each(lambda model: model.save(tmp_path / "model")))
-    assert np.isfinite(weights(algorithm.load(tmp_path / "model"))).all()
+    assert np.isfinite(weights(DoubleDQN.load(tmp_path / "model"))).all()
     next(model.q_net.parameters()).data[0] = np.nan
     with pytest.raises(DivergenceError, match="not saved"):
         model.save(tmp_path / "model")
@@ -142,7 +145,7 @@ def test_a_warning_says_when_double_equals_vanilla(variant, options, warns):
 
 @pytest.mark.parametrize(("buffer_class", "size"), [(None, "0.2"), (ReplayBuffer, "0.9")])
 def test_a_replay_that_would_outgrow_memory_is_refused_at_the_start(buffer_class, size, monkeypatch):
-    monkeypatch.setattr(guards, "available_memory", lambda: 10**8)
+    monkeypatch.setattr(memory, "available_memory", lambda: 10**8)
     model = small(env=NoiseEnv(IMAGE), buffer_size=10**5, replay_buffer_class=buffer_class)
     with pytest.raises(MemoryError, match=f"need {size} GB for 100,000 transitions"):
         model.learn(10**6)
@@ -150,7 +153,7 @@ def test_a_replay_that_would_outgrow_memory_is_refused_at_the_start(buffer_class
 
 
 def test_frames_that_are_never_shared_are_found_out_within_seconds(monkeypatch):
-    monkeypatch.setattr(guards, "available_memory", lambda: 3 * 10**8)
+    monkeypatch.setattr(memory, "available_memory", lambda: 3 * 10**8)
     model = small(env=NoiseEnv(IMAGE), buffer_size=10**5, learning_starts=10**5)
     with pytest.raises(MemoryError, match=r"need 0.5 GB"):
         model.learn(10**6)

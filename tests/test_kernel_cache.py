@@ -9,7 +9,7 @@ from numba.core.caching import IndexDataCacheFile
 
 CALLER = """
 from callee import offset
-from sb3_double_dueling.jit import entry_point
+from sb3_double_dueling.common.jit import entry_point
 
 @entry_point
 def add(x):
@@ -25,7 +25,7 @@ def add_after_edit(tmp_path, monkeypatch):
     (tmp_path / "caller.py").write_text(CALLER)
 
     def load(offset):
-        source = f"from sb3_double_dueling.jit import kernel\n@kernel\ndef offset():\n    return {offset}\n"
+        source = f"from sb3_double_dueling.common.jit import kernel\n@kernel\ndef offset():\n    return {offset}\n"
         (tmp_path / "callee.py").write_text(source)
         importlib.invalidate_caches()
         for name in ("caller", "callee"):

@@ -9,7 +9,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn import policies as stock
 from torch import nn
-from toys import DICT, IMAGE, VECTOR, NoiseEnv, policy_for, small, weights
+from toys import DICT, IMAGE, VECTOR, NoiseEnv, small, weights
 
 from sb3_double_dueling import (
     DoubleDQN,
@@ -20,7 +20,6 @@ from sb3_double_dueling import (
     DuelingMultiInputPolicy,
 )
 from sb3_double_dueling.atari import make_native_atari_env
-from sb3_double_dueling.policies import with_one_stream
 
 POLICIES = [(DuelingMlpPolicy, VECTOR), (DuelingCnnPolicy, IMAGE), (DuelingMultiInputPolicy, DICT)]
 ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
@@ -128,7 +127,7 @@ def test_a_bad_init_std_is_named(value):
 )
 def test_one_stream_is_the_dueling_network_without_its_value_stream(space, options):
     dueling = small(DuelingDQN, NoiseEnv(space), policy_kwargs=options).q_net
-    single = small(DoubleDQN, NoiseEnv(space), policy_kwargs=with_one_stream(policy_for(space), options)).q_net
+    single = small(DoubleDQN, NoiseEnv(space), policy_kwargs=options).q_net
     del dueling.value_net
     assert [p.shape for p in single.parameters()] == [p.shape for p in dueling.parameters()]
 

@@ -19,7 +19,7 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
-from toys import DICT, VECTOR, NoiseEnv, on_torch, small, weights
+from toys import DICT, ENGINES, VECTOR, NoiseEnv, small, weights
 
 from sb3_double_dueling import CompactReplayBuffer, DoubleDQN
 from sb3_double_dueling.replay.priorities import EPSILON, Priorities
@@ -292,9 +292,9 @@ def test_new_transitions_get_the_highest_priority_and_empty_slots_none():
 
 
 @pytest.mark.parametrize("loss", ["huber", "mse"])
-@pytest.mark.parametrize("algorithm", [DoubleDQN, on_torch(DoubleDQN)])
-def test_importance_weights_apply_under_every_loss(algorithm, loss):
-    model = small(algorithm, prioritized_replay=True, loss=loss, n_steps=2, max_grad_norm=None).learn(100)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_importance_weights_apply_under_every_loss(engine, loss):
+    model = small(engine=engine, prioritized_replay=True, loss=loss, n_steps=2, max_grad_norm=None).learn(100)
     model.num_timesteps = 50
     before = copy.deepcopy(model.policy)
     uniforms = copy.deepcopy(model._streams["replay"]).random(16)
@@ -317,11 +317,11 @@ def test_importance_weights_apply_under_every_loss(algorithm, loss):
 
 
 def test_the_parts_compose_and_the_engines_still_agree():
-    def train(algorithm):
+    def train(engine):
         env = VecNormalize(make_vec_env(lambda: NoiseEnv(DICT), 3), norm_obs_keys=["vector"])
-        return small(algorithm, env, prioritized_replay=True, n_steps=3, buffer_size=90).learn(240)
+        return small(env=env, engine=engine, prioritized_replay=True, n_steps=3, buffer_size=90).learn(240)
 
-    np.testing.assert_allclose(weights(train(DoubleDQN)), weights(train(on_torch(DoubleDQN))), atol=1e-4)
+    np.testing.assert_allclose(weights(train("dense")), weights(train("torch")), atol=1e-4)
 
 
 def test_the_users_buffer_class_wins(tmp_path):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
-from toys import VARIANTS, on_torch
+from toys import VARIANTS
 
 from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, DuelingDQN, VanillaDQN
 
@@ -38,10 +38,10 @@ class Casino(gym.Env):
         return int(self.np_random.integers(5)), self.np_random.normal(), False, False, {}
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, on_torch(DuelingDoubleDQN)])
-def test_q_converges_to_the_true_values(variant):
+@pytest.mark.parametrize(("variant", "engine"), [*((v, "dense") for v in VARIANTS), (DuelingDoubleDQN, "torch")])
+def test_q_converges_to_the_true_values(variant, engine):
     options = {"gamma": 0.8, "target_update_interval": 50, "exploration_final_eps": 1, "train_freq": 4}
-    model = variant("MlpPolicy", Corridor(), LinearSchedule(3e-3, 0, 1), seed=0, **options).learn(3000)
+    model = variant("MlpPolicy", Corridor(), LinearSchedule(3e-3, 0, 1), seed=0, engine=engine, **options).learn(3000)
     value = 0.8 ** np.array([3, 2, 1, 0])
     true_q = np.stack([0.8 * value[[0, 0, 1, 2]], value], axis=1)
     np.testing.assert_allclose(model.predict_q(np.arange(4)), true_q, atol=0.01)

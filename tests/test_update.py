@@ -11,10 +11,19 @@ from hypothesis import strategies as st
 from stable_baselines3 import DQN
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import nn
-from toys import DICT, IMAGE, VARIANTS, VECTOR, on_torch, scripted, weights
+from toys import DICT, ENGINES, IMAGE, VARIANTS, VECTOR, scripted, weights
 
 from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, VanillaDQN, learning_rule
+from sb3_double_dueling.compat import buffers
 from sb3_double_dueling.engines.dense import passes
+
+
+@pytest.fixture(autouse=True, scope="module")
+def scripted_buffers_give_bytes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(buffers, "obstacle_to_dense", lambda _: None)
+        yield
+
 
 ACTIVATIONS = [nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU]
 SPACES = [
@@ -77,12 +86,10 @@ def without_kinks(model):
 
 
 @pytest.mark.parametrize("loss", ["huber", "mse"])
-@pytest.mark.parametrize("engine", ["dense", "torch"])
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_update_is_the_textbook_one(variant, engine, loss):
-    algorithm = variant if engine == "dense" else on_torch(variant)
-    model = scripted(algorithm, n_actions=6, loss=loss, gamma=0.9, learning_rate=0.01, max_grad_norm=0.1)
-    assert model.engine.name == engine
+    model = scripted(variant, engine=engine, n_actions=6, loss=loss, gamma=0.9, learning_rate=0.01, max_grad_norm=0.1)
     online, target = copy.deepcopy(model.q_net).double(), copy.deepcopy(model.q_net_target).double()
     optimizer = th.optim.Adam(online.parameters(), lr=0.01)
     batch = copy.deepcopy(model.replay_buffer).sample(32)
@@ -133,8 +140,7 @@ def test_vanilla_is_stock_dqn(space, network, optimizer, batch_size, n_step, cli
         "max_grad_norm": 0.1 if clips else 100,
     }
     options["policy_kwargs"] = network | optimizer
-    ours = scripted(VanillaDQN if dense else on_torch(VanillaDQN), **options)
-    assert ours.engine.name == ("dense" if dense else "torch")
+    ours = scripted(VanillaDQN, engine="dense" if dense else "torch", **options)
     assert_same_training(ours, scripted(DQN, **options), batch_size)
 
 
@@ -157,9 +163,7 @@ def test_engines_agree(data, variant, space, network, optimizer, batch_size):
         threads = data.draw(st.integers(1, 3))
         patch.setattr(passes, "MULTIPLICATIONS_PER_THREAD", 1)
         patch.setattr(th, "get_num_threads", lambda: threads)
-        dense = scripted(variant, **options)
-        assert dense.engine.name == "dense"
-        assert_same_training(dense, scripted(on_torch(variant), **options), batch_size)
+        assert_same_training(*(scripted(variant, engine=engine, **options) for engine in ENGINES), batch_size)
 
 
 @pytest.mark.parametrize(
@@ -178,14 +182,13 @@ def test_engines_agree_on_images_and_threads(variant, shape, batch_size, threads
     monkeypatch.setattr(th, "get_num_threads", lambda: threads)
     space = spaces.Box(0, 255, shape, np.uint8) if len(shape) == 3 else VECTOR
     options = options | {"space": space, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-3}}}
-    dense, reference = (without_kinks(scripted(kind, **options)) for kind in (variant, on_torch(variant)))
-    assert dense.engine.name == "dense"
+    dense, reference = (without_kinks(scripted(variant, engine=engine, **options)) for engine in ENGINES)
     assert_same_training(dense, reference, batch_size)
 
 
 def test_vanilla_is_stock_dqn_on_images():
     options = {"space": IMAGE, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-3}}}
-    assert_same_training(scripted(VanillaDQN, **options), scripted(DQN, **options), 4)
+    assert_same_training(scripted(VanillaDQN, engine="dense", **options), scripted(DQN, **options), 4)
 
 
 @pytest.mark.parametrize(

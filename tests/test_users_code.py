@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
-from toys import IMAGE, VECTOR, Each, NoiseEnv, scripted, small, weights
+from toys import ENGINES, IMAGE, VECTOR, Each, NoiseEnv, scripted, small, weights
 
 from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN
 
@@ -71,17 +71,16 @@ def test_an_extractor_that_works_in_place_changes_no_other_pass():
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
-@pytest.mark.parametrize("hooked", [False, True])
-def test_discrete_spaces_of_any_dtype(dtype, hooked):
+@pytest.mark.parametrize("engine", ENGINES)
+def test_discrete_spaces_of_any_dtype(dtype, engine):
     parts = {
         "one": spaces.Discrete(120, start=3, dtype=dtype),
         "many": spaces.MultiDiscrete([100, 4, 100, 100], dtype=dtype),
         "late": spaces.MultiDiscrete([3, 4], dtype=dtype, start=[1, 2]),
     }
     for space in (*parts.values(), spaces.Dict(parts)):
-        model = small(env=NoiseEnv(space, spaces.Discrete(3, start=1, dtype=dtype)), exploration_final_eps=0.5)
-        if hooked:
-            model.q_net.register_forward_hook(lambda *_: None)
+        env = NoiseEnv(space, spaces.Discrete(3, start=1, dtype=dtype))
+        model = small(env=env, engine=engine, exploration_final_eps=0.5)
         observation = model.learn(20).observation_space.sample()
         expected = model.q_net(model.policy.obs_to_tensor(observation)[0])[0].detach()
         np.testing.assert_allclose(model.predict_q(observation), expected, atol=1e-6)
@@ -91,9 +90,8 @@ def test_discrete_spaces_of_any_dtype(dtype, hooked):
 @pytest.mark.parametrize("dtype", [bool, np.float16, np.float64, *INTEGERS])
 def test_boxes_of_any_dtype(dtype):
     space = spaces.Box(0, 1, (5,), dtype)
-    dense, hooked = small(env=NoiseEnv(space)), small(env=NoiseEnv(space))
-    hooked.q_net.register_forward_hook(lambda *_: None)
-    np.testing.assert_allclose(weights(dense.learn(30)), weights(hooked.learn(30)), atol=1e-5)
+    dense, reference = (small(env=NoiseEnv(space), engine=engine).learn(30) for engine in ENGINES)
+    np.testing.assert_allclose(weights(dense), weights(reference), atol=1e-5)
 
 
 def compile_policy(model):

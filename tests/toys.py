@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, DuelingDQN, VanillaDQN
 
 VARIANTS = [VanillaDQN, DoubleDQN, DuelingDQN, DuelingDoubleDQN]
+ENGINES = ["dense", "torch"]
 VECTOR = spaces.Box(-1, 1, (5,))
 IMAGE = spaces.Box(0, 255, (3, 36, 40), np.uint8)
 DICT = spaces.Dict({"vector": VECTOR, "state": spaces.Discrete(4), "bits": spaces.MultiBinary(3)})
@@ -104,16 +105,6 @@ class Each(BaseCallback):
         return self.function(self.model) is not False
 
 
-def on_torch(variant):
-    """The same variant on the torch engine, which an overridden target always gets."""
-
-    class OnTorch(variant):
-        def compute_target(self, *args):
-            return super().compute_target(*args)
-
-    return OnTorch
-
-
 def policy_for(space):
     if isinstance(space, spaces.Dict):
         return "MultiInputPolicy"
@@ -125,9 +116,9 @@ def scripted(algorithm, space=VECTOR, n_actions=3, n_step=False, **options):
     env = NoiseEnv(space, spaces.Discrete(n_actions))
     buffer = {"replay_buffer_class": ScriptedBuffer, "replay_buffer_kwargs": {"n_step": n_step}}
     model = algorithm(policy_for(space), env, seed=0, device="cpu", **buffer, **options)
-    model.set_logger(Logger(None, []))
-    if isinstance(model, VanillaDQN) and len(space.shape or ()) == 3:
-        model._obstacle_to_dense = lambda: "override" if model._needs_tensors() else None  # this buffer gives bytes
+    assert "engine" not in options or model.engine.name == options["engine"]
+    if not isinstance(model, VanillaDQN):
+        model.set_logger(Logger(None, []))
     generator = th.Generator().manual_seed(1)
     with th.no_grad():
         for parameter in model.policy.parameters():
@@ -149,4 +140,6 @@ def small(algorithm=DoubleDQN, env=None, **options):
         "buffer_size": 500,
         "target_update_interval": 20,
     }
-    return algorithm(policy_for(env.observation_space), env, **defaults | options)
+    model = algorithm(policy_for(env.observation_space), env, **defaults | options)
+    assert options.get("engine") not in ENGINES or model.engine.name == options["engine"]
+    return model

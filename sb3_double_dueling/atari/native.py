@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from sb3_double_dueling.atari.blueprint import Blueprint, read_blueprint
 from sb3_double_dueling.atari.wrapper import AtariWrapper
-from sb3_double_dueling.counts import as_count
+from sb3_double_dueling.common.counts import as_count
 
 
 def make_native_atari_env(

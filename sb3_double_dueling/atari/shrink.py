@@ -6,7 +6,7 @@ from functools import partial
 import cv2
 import numpy as np
 
-from sb3_double_dueling.jit import entry_point
+from sb3_double_dueling.common.jit import entry_point
 
 
 class Shrinker:

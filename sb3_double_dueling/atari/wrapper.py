@@ -10,7 +10,7 @@ from ale_py.env import AtariEnv
 from stable_baselines3.common import atari_wrappers as sb3
 
 from sb3_double_dueling.atari.shrink import Shrinker
-from sb3_double_dueling.counts import as_count
+from sb3_double_dueling.common.counts import as_count
 
 
 class FastWarpFrame(sb3.WarpFrame):

@@ -18,7 +18,7 @@ from sb3_double_dueling.checkpoints.state import (
     walk_callbacks,
     write_checkpoint,
 )
-from sb3_double_dueling.counts import as_count
+from sb3_double_dueling.common.counts import as_count
 
 
 class ResumeCheckpointCallback(CheckpointCallback):

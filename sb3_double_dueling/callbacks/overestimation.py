@@ -14,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_double_dueling.callbacks.csv_log import CsvLog, state_without_run
-from sb3_double_dueling.counts import as_count
+from sb3_double_dueling.common.counts import as_count
 from sb3_double_dueling.episodes import (
     MAX_EPISODES,
     Episode,

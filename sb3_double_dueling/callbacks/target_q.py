@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_double_dueling.algorithms import STATISTICS, VanillaDQN
+from sb3_double_dueling.algorithms.vanilla import VanillaDQN
 from sb3_double_dueling.callbacks.csv_log import CsvLog, state_without_run
-from sb3_double_dueling.counts import as_count
+from sb3_double_dueling.common.counts import as_count
+from sb3_double_dueling.learner import STATISTICS
 
 COLUMNS = ("timesteps", "updates", *STATISTICS, "cumulative_reward")
 _ROW = "%d,%d" + ",%.8g" * len(STATISTICS) + ",%.12g\n"

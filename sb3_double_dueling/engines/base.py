@@ -1,53 +1,41 @@
-"""What an engine does for a Q-network: forward, backward, clip and step. It knows nothing of TD targets."""
+"""What an engine does for a network: forward, backward, clip and step. It knows nothing of what the outputs mean."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
-from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_double_dueling.learning_rule import Array
-
-
-class Networks(ABC):
-    """The online and the target network, as functions from observations to Q-values, without gradients."""
-
-    @abstractmethod
-    def online_q(self, observations: Any) -> Array:
-        """In evaluation mode."""
-
-    @abstractmethod
-    def target_q(self, observations: Any) -> Array: ...
-
-    def online_and_target_q(self, observations: Any) -> tuple[Array, Array]:
-        """Both, which an engine may compute side by side."""
-        return self.online_q(observations), self.target_q(observations)
+from sb3_double_dueling.common.arrays import Array
 
 
-class Engine(Networks):
+class Engine(ABC):
     """Apart from ``predict``, the methods take and return the engine's own kind of array."""
 
     name: ClassVar[str]
+    #: Why the dense engine is not used.
+    reason: str | None = None
 
     @abstractmethod
-    def can_act(self, policy: DQNPolicy) -> bool:
-        """Whether ``predict`` still computes this policy's Q-values."""
+    def can_act(self) -> bool:
+        """Whether ``predict`` still computes the policy's outputs."""
 
-    @abstractmethod
-    def can_learn(self, policy: DQNPolicy) -> bool:
-        """Whether every method still does what torch would do with this policy."""
+    def can_learn(self) -> bool:
+        """Whether every method still does what torch would do with the policy."""
+        return self.can_act()
 
-    @abstractmethod
-    def warm_up(self) -> None:
+    def beats_gpu(self, batch_size: int) -> bool:
+        """Whether an update is over before torch would have handed it to a GPU."""
+        return False
+
+    def warm_up(self) -> None:  # noqa: B027
         """Do what is slow only the first time."""
 
     @abstractmethod
-    def from_numpy(self, arrays: Any) -> Any:
-        """Convert anything with a ``convert`` method that applies a function to each of its arrays."""
+    def adopt(self, array: Array) -> Array:
+        """A NumPy array or a tensor, as the engine's own kind."""
 
-    @abstractmethod
-    def from_torch(self, tensors: Any) -> Any:
-        """The same, from tensors."""
+    def adopt_batch(self, batch: Any) -> Any:
+        return batch.convert(self.adopt)
 
     @abstractmethod
     def to_numpy(self, array: Array) -> np.ndarray: ...
@@ -58,15 +46,26 @@ class Engine(Networks):
 
     @abstractmethod
     def predict(self, observations: Any) -> np.ndarray:
-        """``online_q`` from NumPy to NumPy."""
+        """``online`` from NumPy to NumPy."""
+
+    @abstractmethod
+    def online(self, observations: Any) -> Array:
+        """The online network's outputs, in evaluation mode."""
+
+    @abstractmethod
+    def target(self, observations: Any) -> Array: ...
+
+    def online_and_target(self, observations: Any) -> tuple[Array, Array]:
+        """Both, which an engine may compute side by side."""
+        return self.online(observations), self.target(observations)
 
     @abstractmethod
     def forward(self, observations: Any) -> Array:
-        """The online network's Q-values in training mode. The next ``step`` differentiates them."""
+        """The online network's outputs in training mode. The next ``step`` differentiates them."""
 
     @abstractmethod
-    def step(self, actions: Array, slopes: Array, max_grad_norm: float | None) -> None:
-        """Backpropagate ``slopes``, the loss's derivative in each Q(s, action); clip; step the optimizer."""
+    def step(self, d_outputs: Array, max_grad_norm: float | None) -> None:
+        """Backpropagate the loss's derivative in all of the outputs, clip, and step the optimizer."""
 
     @abstractmethod
     def update_target(self, tau: float) -> None:

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.torch_layers import NatureCNN
-from stable_baselines3.common.utils import obs_as_tensor, polyak_update
+from stable_baselines3.common.utils import get_parameters_by_name, obs_as_tensor, polyak_update
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 from torch.optim.adam import adam
 
+from sb3_double_dueling.common.arrays import copy_observations, map_observations
 from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.base import Engine
 from sb3_double_dueling.engines.dense.network import has_hooks
-from sb3_double_dueling.networks import NatureConvolutions
-from sb3_double_dueling.observations import copy_observations, map_observations
+from sb3_double_dueling.networks import NatureConvolutions, outputs_of
 
 _KNOWN_NETWORKS = (DQNPolicy.__module__, NatureConvolutions.__module__)
 _NATURE = (NatureCNN, NatureConvolutions)
@@ -28,29 +28,24 @@ class TorchEngine(Engine):
 
     def __init__(self, policy: DQNPolicy, precision: str, reason: str) -> None:
         self.reason = reason
-        self._policy, self._device, self._bf16 = policy, policy.device, precision == "bf16"
+        self._policy, self._device = policy, policy.device
+        # A model that was trained in bf16 can still be replayed on any machine.
+        self._bf16 = precision == "bf16" and has_bf16(self._device)
+        self._running_statistics = [
+            get_parameters_by_name(net, ["running_"]) for net in (policy.q_net, policy.q_net_target)
+        ]
         # Faster convolutions, but a `view` in the user's code would fail on their output.
         modules = getattr(policy.q_net, "features_extractor", policy.q_net).modules()
         self._channels_last = type(policy.q_net).__module__ in _KNOWN_NETWORKS and type(next(modules)) in _NATURE
         self._channels_last &= all(type(module) in _TAKE_ANY_LAYOUT for module in modules)
-        self._q_values = th.empty(0)
+        self._outputs = th.empty(0)
 
-    def can_act(self, policy: DQNPolicy) -> bool:
-        return policy is self._policy and policy.device == self._device
+    def can_act(self) -> bool:
+        return self._policy.device == self._device
 
-    def can_learn(self, policy: DQNPolicy) -> bool:
-        return self.can_act(policy)
-
-    def warm_up(self) -> None:
-        """Nothing is compiled."""
-
-    def from_numpy(self, arrays: Any) -> Any:
+    def adopt(self, array: Any) -> th.Tensor:
         # Images stay bytes until the network scales them on the device.
-        device = self._device
-        return arrays.convert(lambda array: th.from_numpy(array).to(device, non_blocking=device.type == "cuda"))
-
-    def from_torch(self, tensors: Any) -> Any:
-        return tensors.convert(lambda tensor: tensor.to(self._device))
+        return th.as_tensor(array).detach().to(self._device, non_blocking=self._device.type == "cuda")
 
     def to_numpy(self, array: th.Tensor) -> np.ndarray:
         return array.numpy(force=True)
@@ -63,9 +58,9 @@ class TorchEngine(Engine):
         layout = th.channels_last if self._channels_last and not has_hooks(network) else th.contiguous_format
         observations = map_observations(lambda tensor: tensor.clone(memory_format=layout), observations)
         if not self._bf16:
-            return network(observations)
+            return outputs_of(network, observations)
         with th.autocast(self._device.type, th.bfloat16):
-            return network(observations).float()
+            return outputs_of(network, observations).float()
 
     def _set_training_mode(self, mode: bool) -> None:
         if self._policy.q_net.training != mode:  # setting it walks every module
@@ -73,28 +68,26 @@ class TorchEngine(Engine):
 
     def predict(self, observations: Any) -> np.ndarray:
         # A copy, as in SB3: the caller's array may be a reversed or read-only view.
-        return self.to_numpy(self.online_q(obs_as_tensor(copy_observations(observations), self._device)))
+        return self.to_numpy(self.online(obs_as_tensor(copy_observations(observations), self._device)))
 
-    def online_q(self, observations: Any) -> th.Tensor:
+    def online(self, observations: Any) -> th.Tensor:
         self._set_training_mode(False)
         with th.no_grad():
             return self._evaluate(self._policy.q_net, observations)
 
-    def target_q(self, observations: Any) -> th.Tensor:
+    def target(self, observations: Any) -> th.Tensor:
         with th.no_grad():
             return self._evaluate(self._policy.q_net_target, observations)
 
     def forward(self, observations: Any) -> th.Tensor:
         self._set_training_mode(True)
-        self._q_values = self._evaluate(self._policy.q_net, observations)
-        return self._q_values.detach()
+        self._outputs = self._evaluate(self._policy.q_net, observations)
+        return self._outputs.detach()
 
-    def step(self, actions: th.Tensor, slopes: th.Tensor, max_grad_norm: float | None) -> None:
+    def step(self, d_outputs: th.Tensor, max_grad_norm: float | None) -> None:
         optimizer, parameters = self._policy.optimizer, list(self._policy.q_net.parameters())
-        gradient = th.zeros_like(self._q_values)
-        gradient.scatter_(1, actions[:, None], slopes[:, None].to(gradient.dtype))
         optimizer.zero_grad()
-        self._q_values.backward(gradient)
+        self._outputs.backward(d_outputs.to(self._outputs.dtype))
         if max_grad_norm is not None:
             on_cpu = self._device.type == "cpu"
             th.nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True if on_cpu else None)
@@ -106,6 +99,17 @@ class TorchEngine(Engine):
 
     def update_target(self, tau: float) -> None:
         polyak_update(self._policy.q_net.parameters(), self._policy.q_net_target.parameters(), tau)
+        polyak_update(self._running_statistics[0], self._running_statistics[1], 1.0)
+
+
+def has_bf16(device: th.device) -> bool:
+    if device.type == "cuda":
+        return th.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu":
+        return False
+    if hasattr(th.cpu, "get_capabilities"):
+        return any(map(th.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile")))
+    return th.cpu._is_avx512_bf16_supported() or th.cpu._is_amx_tile_supported()  # older torch
 
 
 def _fusable(parameter: th.Tensor) -> bool:

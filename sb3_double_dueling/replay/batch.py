@@ -4,13 +4,11 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sb3_double_dueling.observations import map_observations
-
-Array = Any  # NumPy's or torch's
+from sb3_double_dueling.common.arrays import Array, map_observations
 
 
 class Batch(NamedTuple):
-    """Observations are arrays or dicts of arrays. All else has the shape ``(batch,)``."""
+    """Observations are arrays or dicts of arrays. Every array has a row for each transition."""
 
     observations: Array
     #: Counted from 0, wherever the action space starts.
@@ -23,6 +21,8 @@ class Batch(NamedTuple):
     discounts: Array
     #: Importance weights under prioritized replay.
     weights: Array | None = None
+    #: The replay's extra columns, by name.
+    extras: dict[str, Array] | None = None
 
     def convert(self, function: Callable[[Any], Any]) -> "Batch":
         return Batch(*[None if field is None else map_observations(function, field) for field in self])

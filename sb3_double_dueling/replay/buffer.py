@@ -1,7 +1,9 @@
 """The default replay buffer: storage, n-step windows and priorities behind SB3's interface."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from functools import cache
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,8 +13,9 @@ from stable_baselines3.common.buffers import BaseBuffer, NStepReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_double_dueling.actions import actions_for
+from sb3_double_dueling.common.arrays import first_non_finite
 from sb3_double_dueling.files import NewerFormat
-from sb3_double_dueling.observations import first_non_finite
 from sb3_double_dueling.replay.batch import Batch
 from sb3_double_dueling.replay.storage import make_storage, with_rows
 
@@ -49,6 +52,9 @@ class CompactReplayBuffer(NStepReplayBuffer):
     It takes the arguments of SB3's ``NStepReplayBuffer``. ``optimize_memory_usage`` has nothing left to save.
     """
 
+    #: The columns that ``add`` was given as ``extras``. A name that starts with ``next_`` is read at a window's end.
+    extras: Mapping[str, np.ndarray] = MappingProxyType({})
+
     def __init__(
         self,
         buffer_size: int,
@@ -75,11 +81,12 @@ class CompactReplayBuffer(NStepReplayBuffer):
             key: make_storage((*rows, *shape), np.dtype(space.dtype))
             for (key, shape), space in zip(self._parts(self.obs_shape).items(), self._spaces(), strict=True)
         }
-        self.actions = np.zeros((*rows, 1), np.int64)
+        self.actions = np.zeros((*rows, math.prod(action_space.shape or ())), np.int64)
         self.rewards, self.dones, self.timeouts = (np.zeros(rows, np.float32) for _ in range(3))
         #: Whether the env's next slot holds the step that followed.
         self.continues = np.zeros(rows, bool)
         self._trajectories_open = False
+        self._action_kind = actions_for(action_space)
 
     def _parts(self, observations: Any) -> Any:
         return observations if self._is_dict else {"": observations}
@@ -100,17 +107,20 @@ class CompactReplayBuffer(NStepReplayBuffer):
 
     def _arrays_with(self, n_slots: int) -> dict[str, Any]:
         storages = {key: storage.with_slots(n_slots) for key, storage in self._storages.items()}
-        return {name: with_rows(getattr(self, name), n_slots) for name in _SCALARS} | {"_storages": storages}
+        arrays: dict[str, Any] = {name: with_rows(getattr(self, name), n_slots) for name in _SCALARS}
+        if self.extras:
+            arrays["extras"] = {name: with_rows(column, n_slots) for name, column in self.extras.items()}
+        return arrays | {"_storages": storages}
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the empty slots, which are most of a short run's buffer."""
-        return self.__dict__ | self._arrays_with(self.size())
+        return self.__dict__ | self._arrays_with(self.size()) | {"_action_kind": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format_version"] > FORMAT_VERSION:
             raise NewerFormat(f"replay format {state['format_version']}", FORMAT_VERSION)
         self.__dict__.update(state)
-        self.__dict__.update(self._arrays_with(self.buffer_size))
+        self.__dict__.update(self._arrays_with(self.buffer_size), _action_kind=actions_for(self.action_space))
 
     def add(
         self,
@@ -120,26 +130,27 @@ class CompactReplayBuffer(NStepReplayBuffer):
         reward: np.ndarray,
         done: np.ndarray,
         infos: list[dict],
+        extras: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         """Store a transition for each env, or raise ValueError and store nothing. Actions count from 0."""
         slot, n_envs, obs, next_obs = self.pos, self.n_envs, self._parts(obs), self._parts(next_obs)
-        action, reward = _shaped(action, (n_envs,)), _checked(reward, (n_envs,), np.float32, "reward")
-        done, indices = _checked(done, (n_envs,), np.float32, "done"), range(self.action_space.n)  # type: ignore[attr-defined]
-        for index in action.tolist():
-            if index not in indices:
-                raise ValueError(f"The action {index} was not stored: the replay counts them from 0 to {indices[-1]}.")
+        action, reward = _shaped(action, self.actions.shape[1:]), _checked(reward, (n_envs,), np.float32, "reward")
+        done = _checked(done, (n_envs,), np.float32, "done")
+        self._action_kind.check(action)
         rows = []
         for key, storage in self._storages.items():
             form = storage.observations.shape[1:], storage.observations.dtype
             pair = _checked(obs[key], *form, "observation"), _checked(next_obs[key], *form, "next observation")
             rows.append((storage, pair))
+        if extras or self.extras:
+            self._add_extras(extras or {})
         self.continues[slot - 1] = self._trajectories_open
         for storage, pair in rows:
             for env in storage.add(slot, *pair):
                 self.continues[slot - 1, env] = False
         self.continues[slot] = False
         self._trajectories_open = True
-        self.actions[slot, :, 0] = action
+        self.actions[slot] = action
         self.rewards[slot], self.dones[slot] = reward, done
         if self.handle_timeout_termination:
             for env, info in enumerate(infos):
@@ -148,6 +159,15 @@ class CompactReplayBuffer(NStepReplayBuffer):
             self.priorities.add(slot * n_envs, n_envs)
         self.pos = (slot + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
+
+    def _add_extras(self, extras: Mapping[str, np.ndarray]) -> None:
+        if not self.size():
+            self.extras = {name: np.zeros((self.buffer_size, *row.shape), row.dtype) for name, row in extras.items()}
+        if extras.keys() != self.extras.keys():
+            raise ValueError(f"The replay holds the columns {list(self.extras)}, and was given {list(extras)}.")
+        rows = [_shaped(extras[name], column.shape[1:]) for name, column in self.extras.items()]
+        for column, row in zip(self.extras.values(), rows, strict=True):
+            column[self.pos] = row
 
     def end_trajectories(self) -> None:
         """What is added next does not go on from what was added last, even if the observations agree."""
@@ -173,7 +193,8 @@ class CompactReplayBuffer(NStepReplayBuffer):
     def bytes_per_transition(self) -> float:
         tree = 0 if self.priorities is None else 16
         observations = sum(storage.bytes_per_transition() for storage in self._storages.values())
-        return observations + sum(getattr(self, name).itemsize for name in _SCALARS) + tree
+        columns = [*(getattr(self, name) for name in _SCALARS), *self.extras.values()]
+        return observations + sum(column.strides[0] for column in columns) / self.n_envs + tree
 
     def warm_up(self) -> None:
         """Load the compiled code."""
@@ -211,7 +232,12 @@ class CompactReplayBuffer(NStepReplayBuffer):
                 env.normalize_obs(observations),
                 env.normalize_obs(next_observations),
             )
-        return Batch(observations, self.actions.take(positions), returns, next_observations, discounts, weights), ends
+        actions = self.actions.reshape(-1, *self.action_space.shape).take(positions, 0)  # type: ignore[misc]
+        extras = {
+            name: column.reshape(-1, *column.shape[2:]).take(ends if name.startswith("next_") else positions, 0)
+            for name, column in self.extras.items()
+        }
+        return Batch(observations, actions, returns, next_observations, discounts, weights, extras or None), ends
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """A uniform sample in SB3's form, from NumPy's global generator. Training does not use that one."""
@@ -226,7 +252,7 @@ class CompactReplayBuffer(NStepReplayBuffer):
         discounts = self.to_torch((self.gamma**lengths).astype(np.float32))[:, None] if self.n_steps > 1 else None
         return (DictReplayBufferSamples if self._is_dict else ReplayBufferSamples)(
             tensors.observations,
-            tensors.actions[:, None],
+            tensors.actions.reshape(len(positions), -1),
             tensors.next_observations,
             self.to_torch(terminated)[:, None],
             tensors.rewards[:, None],

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_double_dueling.jit import entry_point, kernel
+from sb3_double_dueling.common.jit import entry_point, kernel
 
 #: Added to each absolute TD error, so that no transition is left out for good.
 EPSILON = 1e-6

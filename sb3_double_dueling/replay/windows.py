@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_double_dueling.jit import entry_point
+from sb3_double_dueling.common.jit import entry_point
 
 
 @entry_point

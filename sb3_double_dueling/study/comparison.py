@@ -165,7 +165,7 @@ def _workers(ray_address: str | None, plan: "Plan") -> AbstractContextManager[tu
 
 def _capacity(plan: "Plan") -> int:
     """How many runs fit on this machine at a time."""
-    from sb3_double_dueling.guards import available_memory
+    from sb3_double_dueling.replay.memory import available_memory
 
     memory = available_memory()
     # The variants measure their replay and refuse in time. SB3's would be killed hours later.

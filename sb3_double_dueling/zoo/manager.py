@@ -20,10 +20,9 @@ from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback
 from sb3_double_dueling.callbacks.overestimation import OverestimationCallback
 from sb3_double_dueling.callbacks.target_q import TargetQCallback
 from sb3_double_dueling.checkpoints import load_checkpoint
-from sb3_double_dueling.counts import as_count
+from sb3_double_dueling.common.counts import as_count
 from sb3_double_dueling.episodes import MAX_EPISODES
 from sb3_double_dueling.files import atomic_write, remove_partial_files
-from sb3_double_dueling.policies import with_one_stream
 from sb3_double_dueling.variants import VARIANTS
 from sb3_double_dueling.zoo.evaluation import CappedEpisodes, EvalCallback, save_statistics
 from sb3_double_dueling.zoo.full_disk import keep_logger_from_raising, keep_monitors_from_raising
@@ -196,8 +195,6 @@ class VariantManager(ExperimentManager):
         # The zoo's one step that sees both the settings and the wrapped env.
         if "policy" not in hyperparams:
             hyperparams["policy"] = saved_hyperparams["policy"] = policy_for(env.observation_space)
-        if not VARIANTS[self.algo].dueling and hyperparams.get("policy_kwargs"):
-            hyperparams["policy_kwargs"] = with_one_stream(hyperparams["policy"], hyperparams["policy_kwargs"])
         return super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
 
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:

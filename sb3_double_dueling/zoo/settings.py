@@ -11,8 +11,8 @@ import yaml
 from rl_zoo3 import exp_manager
 from rl_zoo3.utils import get_class_by_name
 
-from sb3_double_dueling.algorithms import VanillaDQN
-from sb3_double_dueling.counts import as_count
+from sb3_double_dueling.algorithms.vanilla import VanillaDQN
+from sb3_double_dueling.common.counts import as_count
 from sb3_double_dueling.zoo.hyperparams import SettingsLoader, refuse_ambiguous_count
 
 _SET_BY_THE_ZOO = ("env", "seed", "device", "verbose", "tensorboard_log")

@@ -13,9 +13,9 @@ import time
 
 import numpy as np
 
+from sb3_double_dueling.common.jit import entry_point, kernel
 from sb3_double_dueling.engines.dense.simd import call_function, compare_and_swap, integers, load_acquire
 from sb3_double_dueling.engines.dense.tape import Tape, replay
-from sb3_double_dueling.jit import entry_point, kernel
 
 MAX_THREADS = 8
 _IDLE, _POSTED, _TAKEN = range(3)

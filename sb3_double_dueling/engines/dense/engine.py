@@ -13,15 +13,19 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from sb3_double_dueling.common.arrays import map_observations, n_samples
+from sb3_double_dueling.common.interrupts import uninterrupted
 from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.base import Engine
 from sb3_double_dueling.engines.dense.network import SETTINGS, Unsupported, hook_tables, read_network
-from sb3_double_dueling.interrupts import uninterrupted
-from sb3_double_dueling.observations import map_observations, n_samples
+from sb3_double_dueling.networks import outputs_of
 
 #: Larger batches are predicted in pieces, so that the activations that are kept stay small.
 _PIECE_MULTIPLICATIONS = 1_000_000_000
 _MAX_PIECE = 1024
+#: Multiplications in a batch's forward pass. Up to this, an update takes about 2 ms of one core, which is what Python
+#: and torch spend on one before a GPU does any work.
+_SMALL_UPDATE = 30_000_000
 _address = th.Tensor.data_ptr
 _learning_flags = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -81,13 +85,12 @@ class DenseEngine(Engine):
         ]
 
         with uninterrupted():
-            from sb3_double_dueling.jit import IS_DISABLED
+            from sb3_double_dueling.common.jit import IS_DISABLED
 
             if IS_DISABLED:
                 raise Unsupported("NUMBA_DISABLE_JIT")
             from sb3_double_dueling.engines.dense.passes import ForwardPass
 
-        self.multiplications = self._network.multiplications
         self._online_pass = lru_cache(8)(partial(ForwardPass, [self._network]))
         self._target_pass = lru_cache(2)(partial(ForwardPass, [target_network]))
         self._double_pass = lru_cache(2)(partial(ForwardPass, [self._network, target_network]))
@@ -109,30 +112,33 @@ class DenseEngine(Engine):
         tensors = chain.from_iterable(self._state_tables)
         return [*map(id, self._state.values()), *map(_address, tensors)]
 
-    def can_act(self, policy: DQNPolicy) -> bool:
-        return policy is self._policy and policy._modules["q_net"] is self._online and self._online_watch.unchanged()
+    def can_act(self) -> bool:
+        return self._policy._modules["q_net"] is self._online and self._online_watch.unchanged()
 
-    def can_learn(self, policy: DQNPolicy) -> bool:
+    def can_learn(self) -> bool:
         return (
-            self.can_act(policy)
-            and policy._modules["q_net_target"] is self._target
+            self.can_act()
+            and self._policy._modules["q_net_target"] is self._target
             and self._target_watch.unchanged()
-            and policy.optimizer is self._optimizer
+            and self._policy.optimizer is self._optimizer
             and self._learns_plainly()
             and self._optimizer.state is self._state
             and self._look_at_state() == self._state_seen
         )
+
+    def beats_gpu(self, batch_size: int) -> bool:
+        return batch_size * self._network.multiplications <= _SMALL_UPDATE
 
     def warm_up(self) -> None:
         from sb3_double_dueling.engines.dense.crew import Job, Tape
 
         Job([Tape()]).run()
 
-    def from_numpy(self, arrays: Any) -> Any:
-        return arrays
+    def adopt(self, array: Any) -> np.ndarray:
+        return array if isinstance(array, np.ndarray) else array.numpy(force=True)
 
-    def from_torch(self, tensors: Any) -> Any:
-        return tensors.convert(lambda tensor: tensor.numpy(force=True))
+    def adopt_batch(self, batch: Any) -> Any:
+        return batch if isinstance(batch.actions, np.ndarray) else super().adopt_batch(batch)
 
     def to_numpy(self, array: np.ndarray) -> np.ndarray:
         return array
@@ -142,28 +148,30 @@ class DenseEngine(Engine):
 
     def predict(self, observations: Any) -> np.ndarray:
         samples = n_samples(observations)
-        if self._takes_bytes and observations.dtype != np.uint8:  # such as frames with noise added
-            with th.no_grad():
-                return self._online(th.from_numpy(observations.astype(np.float32))).numpy()
         if 0 < samples <= self._piece:
-            return self.online_q(observations)
-        q_values = np.empty((samples, self._online.action_space.n), np.float32)
+            return self.online(observations)
+        outputs = np.empty((samples, *self._network.output_shape), np.float32)
         for first in range(0, samples, self._piece):
             piece = slice(first, first + self._piece)
-            q_values[piece] = self.online_q(map_observations(itemgetter(piece), observations))
-        return q_values
+            outputs[piece] = self.online(map_observations(itemgetter(piece), observations))
+        return outputs
 
-    def online_q(self, observations: Any) -> np.ndarray:
+    def _evaluate(self, make_pass: Any, networks: list[nn.Module], observations: Any) -> np.ndarray:
+        if not self._takes_bytes or observations.dtype == np.uint8:
+            return make_pass(n_samples(observations))(observations)
+        with th.no_grad():  # such as frames with noise added
+            return th.cat([outputs_of(net, th.from_numpy(observations.astype(np.float32))) for net in networks]).numpy()
+
+    def online(self, observations: Any) -> np.ndarray:
         with self._lock:
-            return self._online_pass(n_samples(observations))(observations)
+            return self._evaluate(self._online_pass, [self._online], observations)
 
-    def target_q(self, observations: Any) -> np.ndarray:
-        return self._target_pass(n_samples(observations))(observations)
+    def target(self, observations: Any) -> np.ndarray:
+        return self._evaluate(self._target_pass, [self._target], observations)
 
-    def online_and_target_q(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
-        samples = n_samples(observations)
-        q_values = self._double_pass(samples)(observations)
-        return q_values[:samples], q_values[samples:]
+    def online_and_target(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
+        outputs = self._evaluate(self._double_pass, [self._online, self._target], observations)
+        return outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
 
     def forward(self, observations: Any) -> np.ndarray:
         samples = n_samples(observations)
@@ -176,8 +184,8 @@ class DenseEngine(Engine):
             self._state_seen = self._look_at_state()
         return self._learning_pass(observations)
 
-    def step(self, actions: np.ndarray, slopes: np.ndarray, max_grad_norm: float | None) -> None:
-        self._learning_pass.step(actions, slopes, max_grad_norm, optimizers.step_settings(self._optimizer))
+    def step(self, d_outputs: np.ndarray, max_grad_norm: float | None) -> None:
+        self._learning_pass.step(d_outputs, max_grad_norm, optimizers.step_settings(self._optimizer))
 
     def update_target(self, tau: float) -> None:
         # NumPy rather than `polyak_update`, which would wake torch's spinning threads.

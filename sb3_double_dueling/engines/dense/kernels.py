@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from sb3_double_dueling.common.jit import kernel
 from sb3_double_dueling.engines.dense.simd import doubles, floats, integers, octets, quads
-from sb3_double_dueling.jit import kernel
 
 f32 = np.float32
 ZERO, HALF, ONE = f32(0), f32(0.5), f32(1)
@@ -207,19 +207,6 @@ def subtract_background(images: int, background: int, out: int, samples: int, si
         pixels, row = octets(images + sample * size), floats(out + 4 * sample * size)
         for index in range(size):
             row[index] = (f32(pixels[index]) - f32(base[index])) * factor
-
-
-@kernel
-def spread_slopes(gradient: int, actions: int, slopes: int, samples: int, n_actions: int) -> None:
-    """Q's gradient: each sample's slope at its int64 action, and zero at the others."""
-    for sample in range(samples):
-        row, taken, slope = (
-            floats(gradient + 4 * sample * n_actions),
-            integers(actions)[sample],
-            floats(slopes)[sample],
-        )
-        for action in range(n_actions):
-            row[action] = slope if action == taken else ZERO
 
 
 @kernel

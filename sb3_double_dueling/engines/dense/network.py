@@ -11,14 +11,15 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.dqn.policies import QNetwork as StockQNetwork
 from torch import nn
 
-from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork
+from sb3_double_dueling.actions import actions_for
+from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork, head_of
 
 #: An activation's place here is its ``kind`` in ``kernels.activate``.
 ACTIVATIONS = (nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU, nn.ReLU)
 _LETTERS = {nn.Conv2d: "C", nn.Flatten: "F", nn.Linear: "L", nn.LayerNorm: "N"} | dict.fromkeys(ACTIVATIONS, "a")
 _DENSE = "(LN?a?)"
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_METHODS = ("forward", "extract_features", "value_and_advantages")
+_METHODS = ("forward", "extract_features", "outputs", "value_and_advantages")
 #: Attributes of modules that the kernels copy.
 SETTINGS = ("eps", "negative_slope", "alpha", "approximate", "trunk_gradient_scale", "normalize_images")
 
@@ -32,6 +33,7 @@ class Network:
     observation_space: spaces.Space
     #: Of one sample: bytes of an image for convolutions, else float32 features.
     input_shape: tuple[int, ...]
+    output_shape: tuple[int, ...]
     pixel_scale: float
     one_hot: bool
     trunk: list[nn.Module]
@@ -94,13 +96,14 @@ def read_network(q_net: nn.Module) -> Network:
     for stream in streams:
         _require_pattern(stream, f"{_DENSE}*L")
     outputs = [_output_shape(stream, shape) for stream in streams] or [shape]
-    _require(outputs[-1] == (q_net.action_space.n,) and outputs[:-1] in ([], [(1,)]), "outputs of another size")
+    output_shape = (actions_for(q_net.action_space).n_outputs, *head_of(q_net).shape)
+    _require(outputs[-1] == (np.prod(output_shape),) and outputs[:-1] in ([], [(1,)]), "outputs of another size")
     used = {parameter for layer in sum(streams, trunk) for parameter in layer.parameters()}
     _require(used == set(parameters), "a parameter outside the layers")
 
     one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
     pixel_scale = 1 / 255 if q_net.normalize_images else 1.0
-    return Network(space, input_shape, pixel_scale, one_hot, trunk, streams, scale)
+    return Network(space, input_shape, output_shape, pixel_scale, one_hot, trunk, streams, scale)
 
 
 def _require(condition: bool, obstacle: str) -> None:

@@ -42,7 +42,7 @@ class ForwardPass:
         self._write = make_writer(first.observation_space, inputs, first.pixel_scale)
         self._recordings = [self._record(network, inputs[shard]) for network in networks for shard in self._shards]
         self._forward = Job([recording.forward for recording in self._recordings], alone=threads == 1)
-        self._outputs = [recording.q.values for recording in self._recordings]
+        self._outputs = [recording.q.values.reshape(-1, *first.output_shape) for recording in self._recordings]
 
     def _record(self, network: Network, inputs: np.ndarray) -> Recording:
         return Recording(network, inputs)
@@ -61,12 +61,11 @@ class LearningPass(ForwardPass):
         self._parameters = list(states)
         self._gradients: list[dict[th.Tensor, np.ndarray]] = []
         super().__init__([network], samples)
-        self._actions, self._slopes = np.zeros(samples, np.int64), np.zeros(samples, np.float32)
+        self._d_outputs = np.zeros((samples, *network.output_shape), np.float32)
         self._settings = np.zeros(N_SETTINGS + MAX_THREADS)
         backward, add_up, step = ([Tape(allocate(SCRATCH_FLOATS)) for _ in self._shards] for _ in range(3))
         for tape, recording, shard in zip(backward, self._recordings, self._shards, strict=True):
-            q = recording.q
-            tape.call(kernels.spread_slopes, q.gradient, self._actions[shard], self._slopes[shard], *q.values.shape)
+            tape.call(kernels.repeat, recording.q.gradient, self._d_outputs[shard], recording.q.values.size, 1)
             tape.extend(recording.backward)
         backward[0].call(kernels.clear, self._settings[N_SETTINGS:], 2 * MAX_THREADS)
         for parameter, state in states.items():
@@ -103,11 +102,9 @@ class LearningPass(ForwardPass):
             arrays = (weights[rows], own, means[rows], squares[rows])
             step[thread].call(kernels.adam, *arrays, own.size, age, self._settings, len(self._shards))
 
-    def step(
-        self, actions: np.ndarray, slopes: np.ndarray, max_grad_norm: float | None, settings: tuple[float, ...]
-    ) -> None:
-        """Backpropagate ``slopes`` from the taken actions, clip, and step with ``optimizers.step_settings``."""
-        self._actions[:], self._slopes[:] = actions, slopes
+    def step(self, d_outputs: np.ndarray, max_grad_norm: float | None, settings: tuple[float, ...]) -> None:
+        """Backpropagate, clip, and step with ``optimizers.step_settings``."""
+        self._d_outputs[...] = d_outputs
         self._settings[:N_SETTINGS] = (max_grad_norm or math.inf, *settings)
         self._step.run()
         if self._parameters[0].grad is not self._shown_gradient:  # at first, and after `zero_grad`

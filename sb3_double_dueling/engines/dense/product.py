@@ -10,6 +10,7 @@ The patches of a convolution are such a matrix, so they are never copied out.
 
 import numpy as np
 
+from sb3_double_dueling.common.jit import kernel
 from sb3_double_dueling.engines.dense.simd import (
     LANES,
     floats,
@@ -28,7 +29,6 @@ from sb3_double_dueling.engines.dense.simd import (
     zeros,
     zeros_half,
 )
-from sb3_double_dueling.jit import kernel
 
 #: Rows of the left factor that share one fetch of a tile of the right factor.
 MAX_ROWS = 256

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from sb3_double_dueling.common.jit import kernel
 from sb3_double_dueling.engines.dense import kernels, product
 from sb3_double_dueling.engines.dense.simd import LANES, doubles, integers
-from sb3_double_dueling.jit import kernel
 
 _MAX_ARGUMENTS = 8
 #: A kernel's place here is its code in ``replay``.
@@ -31,7 +31,6 @@ _KERNELS = (
     kernels.gather_quads,
     kernels.find_background,
     kernels.subtract_background,
-    kernels.spread_slopes,
     kernels.add_squares,
     kernels.adam,
     kernels.count_step,
@@ -85,12 +84,10 @@ def replay(table: int, n_calls: int) -> None:
         elif code == 17:
             kernels.subtract_background(*given[:5], real)
         elif code == 18:
-            kernels.spread_slopes(*given[:5])
-        elif code == 19:
             kernels.add_squares(*given[:3])
-        elif code == 20:
+        elif code == 19:
             kernels.adam(*given)
-        elif code == 21:
+        elif code == 20:
             kernels.count_step(*given[:1])
 
 

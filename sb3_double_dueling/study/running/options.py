@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sb3_double_dueling.counts import as_count, is_number
+from sb3_double_dueling.common.counts import as_count, is_number
 from sb3_double_dueling.study.folder import StudyError
 from sb3_double_dueling.variants import ALGOS
 

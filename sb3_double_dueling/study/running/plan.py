@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from sb3_double_dueling.envs.stepping import check_reset
 from sb3_double_dueling.episodes import global_random_state_kept
-from sb3_double_dueling.stepping import check_reset
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError, as_json, brief
 from sb3_double_dueling.study.running.envs import human_scale, is_atari

@@ -12,6 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_double_dueling.callbacks.overestimation import measure_overestimation
+from sb3_double_dueling.common.arrays import n_samples
 from sb3_double_dueling.episodes import (
     QFunction,
     global_random_state_kept,
@@ -19,7 +20,6 @@ from sb3_double_dueling.episodes import (
     play_episodes,
     q_function_of,
 )
-from sb3_double_dueling.observations import n_samples
 from sb3_double_dueling.study.running.envs import is_atari
 from sb3_double_dueling.study.running.jobs import Job
 

@@ -1,10 +1,19 @@
-"""Treating a batch of observations alike, whether it is an array or a dict of arrays."""
+"""Treating NumPy arrays and tensors alike, and a batch of observations whether it is an array or a dict of them."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import torch as th
+
+#: A NumPy array or a torch tensor.
+Array: TypeAlias = Any
+
+
+def library(array: Array) -> Any:
+    """For the functions that the two have in common, such as ``where`` and ``exp``."""
+    return np if isinstance(array, np.ndarray) else th
 
 
 def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_double_dueling.observations import map_observations
+from sb3_double_dueling.common.arrays import map_observations
+from sb3_double_dueling.compat.overrides import is_overridden
 from sb3_double_dueling.replay.batch import Batch
 from sb3_double_dueling.replay.buffer import CompactReplayBuffer
 
@@ -19,12 +21,38 @@ _global_random: Any = np.random  # its stubs lack the two functions below
 _global_generator_lock = threading.Lock()
 
 
-def undo_stock_choice(buffer_class: type | None, options: dict[str, Any], n_steps: int) -> dict[str, Any]:
-    """SB3 saves the buffer that it picked itself as if the user had named it. These attributes undo that."""
-    if buffer_class not in ((NStepReplayBuffer,) if n_steps > 1 else (ReplayBuffer, DictReplayBuffer)):
-        return {}
-    own_options = {name: value for name, value in options.items() if name not in ("n_steps", "gamma")}
-    return {"replay_buffer_class": None, "replay_buffer_kwargs": own_options}
+def is_compact(buffer: Any) -> bool:
+    """Whether this is the default buffer, sampling in its own way."""
+    return type(buffer) is CompactReplayBuffer or (
+        isinstance(buffer, CompactReplayBuffer) and not any(map(is_overridden, (buffer.sample, buffer._get_samples)))
+    )
+
+
+def obstacle_to_dense(buffer: ReplayBuffer) -> str | None:
+    """It might augment them, and the dense engine's convolutions take only bytes."""
+    is_custom = type(buffer) not in STOCK_BUFFERS and not is_compact(buffer)
+    return "images from a custom replay buffer" if is_custom and is_image_space(buffer.observation_space) else None
+
+
+def fitted_to(model: Any, buffer: ReplayBuffer, truncate_last_traj: bool) -> ReplayBuffer:
+    """A buffer that was read from a file, as the model's own."""
+    for name in ("n_envs", "observation_space", "action_space"):
+        if getattr(buffer, name) != getattr(model, name):
+            raise ValueError(
+                f"The replay buffer was saved with {name}={getattr(buffer, name)}, "
+                f"and the model has {name}={getattr(model, name)}."
+            )
+    if type(buffer) in STOCK_BUFFERS and model.replay_buffer_class is None:
+        buffer = to_compact(buffer)
+    if isinstance(buffer, CompactReplayBuffer):
+        buffer.end_trajectories()
+    if isinstance(buffer, HerReplayBuffer):
+        assert model.env is not None, "You must pass an environment at load time when using `HerReplayBuffer`"
+        buffer.set_env(model.env)
+        if truncate_last_traj:
+            buffer.truncate_last_trajectory()
+    buffer.device = model.device
+    return buffer
 
 
 def sample_foreign(
@@ -40,7 +68,10 @@ def sample_foreign(
             _global_random.set_bit_generator(users_generator)
     discounts = getattr(samples, "discounts", None)
     discounts = (1 - samples.dones.float()) * (gamma if discounts is None else discounts)
-    actions, rewards = samples.actions.to(th.int64).reshape(-1), samples.rewards.reshape(-1)
+    actions, rewards = (
+        samples.actions.to(th.int64).reshape(-1, *(buffer.action_space.shape or ())),
+        samples.rewards.reshape(-1),
+    )
     if (lowest := int(actions.min())) < 0:  # NumPy would count it from the end
         raise ValueError(f"{type(buffer).__name__} gave the action {lowest}. A replay counts actions from 0.")
     return Batch(samples.observations, actions, rewards, samples.next_observations, discounts.reshape(-1))

@@ -1,15 +1,14 @@
-"""Stopping a run that has diverged, or that would outgrow the machine."""
+"""Stopping a run whose replay would outgrow the machine."""
 
 from pathlib import Path
 
 import psutil
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_double_dueling.replay.foreign import bytes_per_transition
+from sb3_double_dueling.compat.buffers import bytes_per_transition
 
-
-class DivergenceError(ValueError):
-    """The network's values or weights are no longer finite. As a ValueError, it prunes the zoo's Optuna trial."""
+#: By then the replay knows how many new frames a step really brings.
+STEPS_TO_MEASURE = 1000
 
 
 def available_memory() -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
-from sb3_double_dueling.interrupts import uninterrupted
+from sb3_double_dueling.common.interrupts import uninterrupted
 
 with uninterrupted():
     from numba import __version__, config, njit

@@ -1,16 +1,21 @@
 """Checking a model's options, so that a bad one fails at once and by name."""
 
+import dataclasses
+import difflib
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
-from sb3_double_dueling.counts import as_count, is_number
-from sb3_double_dueling.learning_rule import LOSSES
+from sb3_double_dueling.common.counts import as_count, is_number
+from sb3_double_dueling.engines import ENGINES
+from sb3_double_dueling.engines.torch_engine import has_bf16
+from sb3_double_dueling.learner import steps_a_target
+from sb3_double_dueling.learning_rule import HEADS, LOSSES
 
 #: The lowest value of each option that counts something.
 _COUNTS = {
@@ -31,8 +36,34 @@ _SHARES = (
 )
 
 
+def head_options() -> dict[str, Any]:
+    """The options of all the heads, with their defaults."""
+    return {field.name: field.default for head in HEADS.values() for field in dataclasses.fields(head)}
+
+
+def network_defaults() -> dict[str, Any]:
+    """The options that shape the network, and so cannot change once it is built."""
+    return {"layer_norm": False, "head": "scalar"} | head_options()
+
+
+def network_options(model: Any) -> dict[str, Any]:
+    """What those add to ``policy_kwargs``."""
+    added: dict[str, Any] = {"layer_norm": True} if model.layer_norm else {}
+    if model.head != "scalar":
+        head = HEADS[model.head]
+        added["head"] = head(**{field.name: getattr(model, field.name) for field in dataclasses.fields(head)})
+    return added
+
+
+def refuse_unknown(algorithm: Any, names: Iterable[str]) -> None:
+    allowed = algorithm.arguments()
+    for name in set(names) - allowed.keys():
+        hint = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, allowed, 1))
+        raise TypeError(f"{algorithm.__name__} has no argument `{name}`.{hint}")
+
+
 def _require(model: Any, name: str, allowed: str, test: Callable[[Any], bool]) -> None:
-    value = getattr(model, name)
+    value = vars(model)[name] if name == "engine" else getattr(model, name)
     if not test(value):
         raise ValueError(f"`{name}` must be {allowed}, not {value!r}.")
 
@@ -58,11 +89,11 @@ def check_options(model: Any) -> None:
             "a schedule or a number of 0 or more",
             lambda x: callable(x) or (is_number(x) and 0 <= x < math.inf),
         ),
-        ("loss", " or ".join(map(repr, LOSSES)), lambda x: isinstance(x, str) and x in LOSSES),
-        ("precision", "'fp32' or 'bf16'", lambda x: x in ("fp32", "bf16")),
         ("policy_kwargs", "a dict", lambda x: isinstance(x, dict)),
     ):
         _require(model, name, allowed, test)
+    for name, values in (("loss", LOSSES), ("head", HEADS), ("precision", ("fp32", "bf16")), ("engine", ENGINES)):
+        _require(model, name, " or ".join(map(repr, values)), list(values).__contains__)
     for name in ("net_arch", "stream_arch"):
         widths = model.policy_kwargs.get(name)
         if isinstance(widths, list | tuple | np.ndarray):
@@ -82,16 +113,6 @@ def _as_train_freq(value: Any) -> TrainFreq:
     return TrainFreq(as_count("train_freq", count, 1), TrainFrequencyUnit(unit))
 
 
-def has_bf16(device: th.device) -> bool:
-    if device.type == "cuda":
-        return th.cuda.is_bf16_supported(including_emulation=False)
-    if device.type != "cpu":
-        return False
-    if hasattr(th.cpu, "get_capabilities"):
-        return any(map(th.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile")))
-    return th.cpu._is_avx512_bf16_supported() or th.cpu._is_amx_tile_supported()  # older torch
-
-
 def check_precision(precision: str, device: th.device) -> None:
     if precision == "bf16" and not has_bf16(device):
         raise ValueError(
@@ -107,7 +128,7 @@ def warn_if_double_is_void(model: Any) -> None:
     one_update = model.gradient_steps == 1 or (
         model.gradient_steps == -1 and unit == TrainFrequencyUnit.STEP and steps * model.n_envs == 1
     )
-    if model.tau == 1 and one_update and max(model.target_update_interval // model.n_envs, 1) <= steps:
+    if model.tau == 1 and one_update and steps_a_target(model.target_update_interval, model.n_envs) <= steps:
         warnings.warn(
             f"With tau=1, gradient_steps=1 and target_update_interval={model.target_update_interval}, the target "
             "network is a fresh copy at every update, so Double DQN equals vanilla DQN. Raise "

@@ -1,6 +1,6 @@
 """Getting sound numbers out of a ``VecEnv``: finite, and as they were before any ``VecNormalize``."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_double_dueling.observations import copy_observations, first_non_finite
+from sb3_double_dueling.common.arrays import copy_observations, first_non_finite
 
 #: Where ``checked_step`` keeps an episode's last observation as ``VecNormalize`` received it.
 _RAW_FINAL = "unnormalized_terminal_observation"
@@ -43,7 +43,9 @@ def checked_step(env: VecEnv, normalizer: VecNormalize | None, actions: np.ndarr
     """``env.step``. A number that is not finite raises ValueError, and leaves no trace in the normalizer."""
     if normalizer is None:
         return _check(env.step(actions), None, step)
-    with statistics_restored_on_error(normalizer), _keeping_raw_finals(normalizer):
+    if normalizer.norm_obs and not isinstance(normalizer.venv.step_wait, _KeepRawFinals):
+        normalizer.venv.step_wait = _KeepRawFinals(normalizer.venv.step_wait)  # type: ignore[method-assign]
+    with statistics_restored_on_error(normalizer):
         return _check(env.step(actions), normalizer, step)
 
 
@@ -101,27 +103,17 @@ def statistics_restored_on_error(normalizer: VecNormalize | None) -> Iterator[No
         raise
 
 
-@contextmanager
-def _keeping_raw_finals(normalizer: VecNormalize) -> Iterator[None]:
-    """``VecNormalize`` overwrites an episode's last observation with a clipped one, which cannot be undone."""
-    inner = normalizer.venv
-    if normalizer.norm_obs:
-        normalizer.venv = _FinalKeeper(inner)  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        normalizer.venv = inner
+class _KeepRawFinals:
+    """``step_wait`` for the env under a ``VecNormalize``, which clips an episode's last observation for good.
 
+    A wrapper of ours there would put SB3's evaluation out of step, since it walks two envs' wrappers side by side.
+    """
 
-class _FinalKeeper:
-    def __init__(self, venv: VecEnv) -> None:
-        self._venv = venv
+    def __init__(self, step_wait: Callable[[], VecEnvStepReturn]) -> None:
+        self._step_wait = step_wait
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._venv, name)
-
-    def step_wait(self) -> VecEnvStepReturn:
-        result = self._venv.step_wait()
+    def __call__(self) -> VecEnvStepReturn:
+        result = self._step_wait()
         for info in result[3]:
             if "terminal_observation" in info:
                 info[_RAW_FINAL] = info["terminal_observation"]

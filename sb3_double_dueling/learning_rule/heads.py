@@ -1,0 +1,52 @@
+"""Heads: what the network's outputs for one action mean, and how they learn."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from sb3_double_dueling.common.arrays import Array
+from sb3_double_dueling.learning_rule.losses import Loss
+
+
+@dataclass(frozen=True)
+class Head(ABC):
+    """A subclass's fields become options of every variant. A target has the shape of one action's outputs."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """Of the outputs for one action."""
+
+    @abstractmethod
+    def q_values(self, outputs: Array) -> Array:
+        """The expected return. It takes away the head's axes, which come last."""
+
+    def target_q_values(self, targets: Array) -> Array:
+        return self.q_values(targets)
+
+    @abstractmethod
+    def backup(self, rewards: Array, discounts: Array, next_outputs: Array) -> Array:
+        """The targets, from the outputs for each next state's action."""
+
+    @abstractmethod
+    def learn(self, outputs: Array, targets: Array, loss: Loss) -> tuple[Array, Array, Array]:
+        """Each transition's loss, its derivative in the outputs, and the error that sets its priority."""
+
+
+@dataclass(frozen=True)
+class ScalarHead(Head):
+    """One number for each action: its Q-value."""
+
+    shape = ()
+
+    def q_values(self, outputs: Array) -> Array:
+        return outputs
+
+    def backup(self, rewards: Array, discounts: Array, next_outputs: Array) -> Array:
+        return rewards + discounts * next_outputs
+
+    def learn(self, outputs: Array, targets: Array, loss: Loss) -> tuple[Array, Array, Array]:
+        td_errors = outputs - targets
+        return *loss(td_errors), td_errors
+
+
+SCALAR = ScalarHead()
