@@ -4,53 +4,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sb3_double_dueling.algorithms.double import DoubleDQN
-    from sb3_double_dueling.algorithms.dueling import DuelingDoubleDQN, DuelingDQN
-    from sb3_double_dueling.algorithms.vanilla import VanillaDQN
-    from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback
-    from sb3_double_dueling.callbacks.overestimation import OverestimationCallback
-    from sb3_double_dueling.callbacks.target_q import TargetQCallback
-    from sb3_double_dueling.checkpoints import latest_checkpoint, load_checkpoint
-    from sb3_double_dueling.learner import DivergenceError
-    from sb3_double_dueling.policies import DuelingCnnPolicy, DuelingMlpPolicy, DuelingMultiInputPolicy
-    from sb3_double_dueling.replay import CompactReplayBuffer
-    from sb3_double_dueling.zoo import register
+    from sb3_double_dueling.algorithms.double import DoubleDQN as DoubleDQN
+    from sb3_double_dueling.algorithms.dueling import DuelingDoubleDQN as DuelingDoubleDQN
+    from sb3_double_dueling.algorithms.dueling import DuelingDQN as DuelingDQN
+    from sb3_double_dueling.algorithms.vanilla import VanillaDQN as VanillaDQN
+    from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback as ResumeCheckpointCallback
+    from sb3_double_dueling.callbacks.overestimation import OverestimationCallback as OverestimationCallback
+    from sb3_double_dueling.callbacks.target_q import TargetQCallback as TargetQCallback
+    from sb3_double_dueling.learner import DivergenceError as DivergenceError
+    from sb3_double_dueling.policies import DuelingCnnPolicy as DuelingCnnPolicy
+    from sb3_double_dueling.policies import DuelingMlpPolicy as DuelingMlpPolicy
+    from sb3_double_dueling.policies import DuelingMultiInputPolicy as DuelingMultiInputPolicy
+    from sb3_double_dueling.replay import CompactReplayBuffer as CompactReplayBuffer
+    from sb3_double_dueling.storage.checkpoints import latest_checkpoint as latest_checkpoint
+    from sb3_double_dueling.storage.checkpoints import load_checkpoint as load_checkpoint
+    from sb3_double_dueling.zoo import register as register
 
 # Each name loads on first use, so that the command line answers without importing torch.
-_MODULES = {
-    "CompactReplayBuffer": "replay",
-    "DivergenceError": "learner",
-    "DoubleDQN": "algorithms.double",
-    "DuelingCnnPolicy": "policies",
-    "DuelingDQN": "algorithms.dueling",
-    "DuelingDoubleDQN": "algorithms.dueling",
-    "DuelingMlpPolicy": "policies",
-    "DuelingMultiInputPolicy": "policies",
-    "OverestimationCallback": "callbacks.overestimation",
-    "ResumeCheckpointCallback": "callbacks.checkpoint",
-    "TargetQCallback": "callbacks.target_q",
-    "VanillaDQN": "algorithms.vanilla",
-    "latest_checkpoint": "checkpoints",
-    "load_checkpoint": "checkpoints",
-    "register": "zoo",
+_NAMES = {
+    "algorithms.double": ["DoubleDQN"],
+    "algorithms.dueling": ["DuelingDQN", "DuelingDoubleDQN"],
+    "algorithms.vanilla": ["VanillaDQN"],
+    "callbacks.checkpoint": ["ResumeCheckpointCallback"],
+    "callbacks.overestimation": ["OverestimationCallback"],
+    "callbacks.target_q": ["TargetQCallback"],
+    "learner": ["DivergenceError"],
+    "policies": ["DuelingCnnPolicy", "DuelingMlpPolicy", "DuelingMultiInputPolicy"],
+    "replay": ["CompactReplayBuffer"],
+    "storage.checkpoints": ["latest_checkpoint", "load_checkpoint"],
+    "zoo": ["register"],
 }
-__all__ = [
-    "CompactReplayBuffer",
-    "DivergenceError",
-    "DoubleDQN",
-    "DuelingCnnPolicy",
-    "DuelingDQN",
-    "DuelingDoubleDQN",
-    "DuelingMlpPolicy",
-    "DuelingMultiInputPolicy",
-    "OverestimationCallback",
-    "ResumeCheckpointCallback",
-    "TargetQCallback",
-    "VanillaDQN",
-    "latest_checkpoint",
-    "load_checkpoint",
-    "register",
-]
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

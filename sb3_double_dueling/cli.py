@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sb3_double_dueling.algorithms.variants import BASELINES, FACTORIAL, VARIANTS
 from sb3_double_dueling.study.folder import RECORD, STUDY, StudyError, read_study
-from sb3_double_dueling.variants import BASELINES, FACTORIAL, VARIANTS
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -121,12 +121,7 @@ def _add_compare_options(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("how to score").add_argument
     add("--eval-episodes", **count, help="episodes for each final agent and test seed (default: 100)")
-    add(
-        "--eval-epsilon",
-        type=float,
-        metavar="E",
-        help="their share of random actions (default: 0; Atari 0.01)",
-    )
+    add("--eval-epsilon", type=float, metavar="E", help="their share of random actions (default: 0; Atari 0.01)")
     add("--test-seeds", **seeds, help="seeds of those episodes (default: each training seed has its own)")
     add("--n-evaluations", **count, help="points on the evaluation curves (default: 10)")
 

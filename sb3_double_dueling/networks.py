@@ -131,11 +131,7 @@ class DuelingQNetwork(QNetwork):
     """
 
     def __init__(
-        self,
-        *args: Any,
-        stream_arch: list[int] | None = None,
-        trunk_gradient_scale: float = 1.0,
-        **kwargs: Any,
+        self, *args: Any, stream_arch: list[int] | None = None, trunk_gradient_scale: float = 1.0, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
         self.stream_arch, self.trunk_gradient_scale = stream_arch or [], trunk_gradient_scale

@@ -37,7 +37,7 @@ from sb3_double_dueling import (
     TargetQCallback,
     load_checkpoint,
 )
-from sb3_double_dueling.checkpoints import latest_checkpoint
+from sb3_double_dueling.storage.checkpoints import latest_checkpoint
 from sb3_double_dueling.zoo.resume import resume
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)

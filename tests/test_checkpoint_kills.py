@@ -21,7 +21,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from test_zoo_helpers import train
 
 from sb3_double_dueling import DoubleDQN, ResumeCheckpointCallback, TargetQCallback, load_checkpoint
-from sb3_double_dueling.checkpoints import latest_checkpoint
+from sb3_double_dueling.storage.checkpoints import latest_checkpoint
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 

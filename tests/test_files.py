@@ -8,7 +8,7 @@ import pytest
 from toys import small, weights
 
 from sb3_double_dueling import DoubleDQN
-from sb3_double_dueling.files import remove_partial_files
+from sb3_double_dueling.storage.files import remove_partial_files
 
 
 @pytest.mark.parametrize(("method", "name"), [("save", "old.zip"), ("save_replay_buffer", "old.pkl")])

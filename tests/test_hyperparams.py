@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from test_zoo_helpers import train
 
 from sb3_double_dueling import DoubleDQN, register
-from sb3_double_dueling.variants import VARIANTS
+from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.zoo.hyperparams import SHIPPED, read_blocks, resolve_conf_file
 from sb3_double_dueling.zoo.settings import clean_settings
 

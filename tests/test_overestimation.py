@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_double_dueling import DuelingDoubleDQN
 from sb3_double_dueling.callbacks.overestimation import OverestimationCallback, measure_overestimation
-from sb3_double_dueling.episodes import STEP_CAP, global_random_state_kept, play_episodes, q_function_of
+from sb3_double_dueling.envs.episodes import STEP_CAP, global_random_state_kept, play_episodes, q_function_of
 
 
 class Corridor(gym.Env):

@@ -11,12 +11,12 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from sb3_double_dueling.algorithms.variants import BASELINES, FACTORIAL, VARIANTS
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.study import report
 from sb3_double_dueling.study.reporting import output, tables
 from sb3_double_dueling.study.reporting.figures import across_seeds, draw_figures
 from sb3_double_dueling.study.reporting.results import read_results
-from sb3_double_dueling.variants import BASELINES, FACTORIAL, VARIANTS
 
 STEPS = 5_000_000
 FIGURES = {

@@ -11,11 +11,11 @@ from test_study_report import FOUR, around, write_study
 from test_study_task import quick, study  # noqa: F401
 
 from sb3_double_dueling import DuelingDoubleDQN, register
+from sb3_double_dueling.algorithms.variants import VARIANTS, Variant
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.study import report
 from sb3_double_dueling.study.reporting.figures import draw_figures
 from sb3_double_dueling.study.reporting.results import read_results
-from sb3_double_dueling.variants import VARIANTS, Variant
 
 
 class Fifth(DuelingDoubleDQN):

@@ -12,7 +12,7 @@ from stable_baselines3 import DQN
 from test_zoo_helpers import EARLY, SHORT, Observing, replay, train, zoo
 
 from sb3_double_dueling import DoubleDQN, register
-from sb3_double_dueling.variants import VARIANTS
+from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.zoo.observations import flatten_if_needed
 
 

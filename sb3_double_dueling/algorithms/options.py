@@ -79,11 +79,7 @@ def check_options(model: Any) -> None:
     for name, allowed, test in (
         ("exploration_fraction", "a number of 0 or more", lambda x: is_number(x) and x >= 0),
         ("exploration_decay", "None or in (0, 1]", lambda x: x is None or (is_number(x) and 0 < x <= 1)),
-        (
-            "max_grad_norm",
-            "a number above 0, or None for no clipping",
-            lambda x: x is None or (is_number(x) and x > 0),
-        ),
+        ("max_grad_norm", "a number above 0, or None for no clipping", lambda x: x is None or (is_number(x) and x > 0)),
         (
             "learning_rate",
             "a schedule or a number of 0 or more",

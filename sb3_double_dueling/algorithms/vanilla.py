@@ -18,7 +18,6 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_double_dueling import saved_files
 from sb3_double_dueling.actions import actions_for
 from sb3_double_dueling.algorithms import options
 from sb3_double_dueling.algorithms.schedules import Schedules
@@ -34,7 +33,8 @@ from sb3_double_dueling.learning_rule import LOSSES
 from sb3_double_dueling.policies import choose_policy
 from sb3_double_dueling.replay import Batch, CompactReplayBuffer, memory
 from sb3_double_dueling.replay.sampling import draw_batches
-from sb3_double_dueling.saved_files import File
+from sb3_double_dueling.storage import saved_files
+from sb3_double_dueling.storage.saved_files import File
 
 SelfDQN = TypeVar("SelfDQN", bound="VanillaDQN")
 Observation = np.ndarray | dict[str, np.ndarray]

@@ -8,17 +8,17 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_double_dueling.checkpoints.evaluations import evaluations_put_off, make_up_evaluations
-from sb3_double_dueling.checkpoints.folder import CheckpointFolder
-from sb3_double_dueling.checkpoints.lock import LearningLock
-from sb3_double_dueling.checkpoints.signals import DeferredSignals
-from sb3_double_dueling.checkpoints.state import (
+from sb3_double_dueling.common.counts import as_count
+from sb3_double_dueling.storage.checkpoints.evaluations import evaluations_put_off, make_up_evaluations
+from sb3_double_dueling.storage.checkpoints.folder import CheckpointFolder
+from sb3_double_dueling.storage.checkpoints.lock import LearningLock
+from sb3_double_dueling.storage.checkpoints.signals import DeferredSignals
+from sb3_double_dueling.storage.checkpoints.state import (
     checkpoint_steps,
     restore_callbacks_and_logs,
     walk_callbacks,
     write_checkpoint,
 )
-from sb3_double_dueling.common.counts import as_count
 
 
 class ResumeCheckpointCallback(CheckpointCallback):

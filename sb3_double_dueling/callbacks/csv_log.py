@@ -14,7 +14,7 @@ from typing import IO, Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_double_dueling.files import atomic_write, require_writable, warn_if_unwritten
+from sb3_double_dueling.storage.files import atomic_write, require_writable, warn_if_unwritten
 
 _CHUNK_BYTES = 16_384
 

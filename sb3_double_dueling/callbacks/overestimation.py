@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_double_dueling.callbacks.csv_log import CsvLog, state_without_run
 from sb3_double_dueling.common.counts import as_count
-from sb3_double_dueling.episodes import (
+from sb3_double_dueling.envs.episodes import (
     MAX_EPISODES,
     Episode,
     global_random_state_kept,
@@ -23,7 +23,7 @@ from sb3_double_dueling.episodes import (
     play_episodes,
     q_function_of,
 )
-from sb3_double_dueling.files import warn_if_unwritten
+from sb3_double_dueling.storage.files import warn_if_unwritten
 
 NEGLIGIBLE_DISCOUNT = 0.01
 # Half an hour of Atari, whose own limit this is.

@@ -73,11 +73,7 @@ class TargetQCallback(BaseCallback):
         return {"totals": self._totals.copy(), "count": self._count, "step": self._last_update_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._totals, self._count, self._last_update_step = (
-            state["totals"].copy(),
-            state["count"],
-            state["step"],
-        )
+        self._totals, self._count, self._last_update_step = (state["totals"].copy(), state["count"], state["step"])
 
     def _init_callback(self) -> None:
         if not isinstance(self.model, VanillaDQN):

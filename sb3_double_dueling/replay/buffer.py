@@ -15,9 +15,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_double_dueling.actions import actions_for
 from sb3_double_dueling.common.arrays import first_non_finite
-from sb3_double_dueling.files import NewerFormat
 from sb3_double_dueling.replay.batch import Batch
 from sb3_double_dueling.replay.storage import make_storage, with_rows
+from sb3_double_dueling.storage.files import NewerFormat
 
 if TYPE_CHECKING:
     from sb3_double_dueling.replay.priorities import Priorities
@@ -228,10 +228,7 @@ class CompactReplayBuffer(NStepReplayBuffer):
             current[key], following[key] = storage.take(positions, ends)
         observations, next_observations = self._whole(current), self._whole(following)
         if env is not None:
-            observations, next_observations = (
-                env.normalize_obs(observations),
-                env.normalize_obs(next_observations),
-            )
+            observations, next_observations = (env.normalize_obs(observations), env.normalize_obs(next_observations))
         actions = self.actions.reshape(-1, *self.action_space.shape).take(positions, 0)  # type: ignore[misc]
         extras = {
             name: column.reshape(-1, *column.shape[2:]).take(ends if name.startswith("next_") else positions, 0)

@@ -106,10 +106,7 @@ class PlainStorage:
     def take(self, positions: np.ndarray, next_positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Observations and next observations, at positions ``slot * n_envs + env``."""
         flat = (-1, *self.observations.shape[2:])
-        observations, next_observations = (
-            self.observations.reshape(flat),
-            self.next_observations.reshape(flat),
-        )
+        observations, next_observations = (self.observations.reshape(flat), self.next_observations.reshape(flat))
         return observations.take(positions, 0), next_observations.take(next_positions, 0)
 
     def bytes_per_transition(self) -> float:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 from rich.console import Console
 
+from sb3_double_dueling.algorithms.variants import ALGOS, BASELINES, FACTORIAL
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError
 from sb3_double_dueling.study.running.envs import find_env
 from sb3_double_dueling.study.running.options import MAX_JOBS, Options, whole_number
 from sb3_double_dueling.study.running.scheduler import AnyWorker, Task, run_tasks
 from sb3_double_dueling.study.running.worker import Worker
-from sb3_double_dueling.variants import ALGOS, BASELINES, FACTORIAL
 
 if TYPE_CHECKING:
     from sb3_double_dueling.study.reporting.output import Report

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import yaml
 from filelock import FileLock, Timeout
 
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.storage.files import atomic_write
 
 FORMAT_VERSION = 1
 

@@ -7,7 +7,7 @@ import functools
 import inspect
 from typing import Any
 
-from sb3_double_dueling.variants import VARIANTS
+from sb3_double_dueling.algorithms.variants import VARIANTS
 
 
 def add_algorithms() -> None:

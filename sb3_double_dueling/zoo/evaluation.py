@@ -13,8 +13,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_double_dueling.episodes import is_lost_life
-from sb3_double_dueling.files import atomic_write, warn_if_unwritten
+from sb3_double_dueling.envs.episodes import is_lost_life
+from sb3_double_dueling.storage.files import atomic_write, warn_if_unwritten
 
 STEP_CAP = 10_000
 

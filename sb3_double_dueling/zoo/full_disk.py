@@ -6,9 +6,9 @@ import gymnasium as gym
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_double_dueling.checkpoints.envs import call_on_each_env
-from sb3_double_dueling.checkpoints.logs import monitors
-from sb3_double_dueling.files import warn_if_unwritten
+from sb3_double_dueling.storage.checkpoints.envs import call_on_each_env
+from sb3_double_dueling.storage.checkpoints.logs import monitors
+from sb3_double_dueling.storage.files import warn_if_unwritten
 
 
 def _keep_from_raising(writer: Any, name: str, *methods: str) -> None:

@@ -15,15 +15,15 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import ProgressBarCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_double_dueling import shell
+from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback
 from sb3_double_dueling.callbacks.overestimation import OverestimationCallback
 from sb3_double_dueling.callbacks.target_q import TargetQCallback
-from sb3_double_dueling.checkpoints import load_checkpoint
+from sb3_double_dueling.common import shell
 from sb3_double_dueling.common.counts import as_count
-from sb3_double_dueling.episodes import MAX_EPISODES
-from sb3_double_dueling.files import atomic_write, remove_partial_files
-from sb3_double_dueling.variants import VARIANTS
+from sb3_double_dueling.envs.episodes import MAX_EPISODES
+from sb3_double_dueling.storage.checkpoints import load_checkpoint
+from sb3_double_dueling.storage.files import atomic_write, remove_partial_files
 from sb3_double_dueling.zoo.evaluation import CappedEpisodes, EvalCallback, save_statistics
 from sb3_double_dueling.zoo.full_disk import keep_logger_from_raising, keep_monitors_from_raising
 from sb3_double_dueling.zoo.hyperparams import read_block, resolve_conf_file
@@ -165,10 +165,7 @@ class VariantManager(ExperimentManager):
             self.callbacks.append(evaluation)
         self.save_freq = max(save_freq // self.n_envs, 1) if save_freq > 0 else save_freq
         checkpoints = _ZooCheckpoints(
-            self.save_freq if save_freq > 0 else None,
-            self.save_path,
-            verbose=self.verbose,
-            **self._checkpoint_options,
+            self.save_freq if save_freq > 0 else None, self.save_path, verbose=self.verbose, **self._checkpoint_options
         )
         checkpoints.params_path = self.params_path
         self.checkpoints = checkpoints

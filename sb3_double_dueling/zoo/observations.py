@@ -11,14 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 _SMALLEST_CNN_INPUT = 36  # pixels a side that the Nature CNN's three convolutions need
-_FLATTENABLE = (
-    spaces.Box,
-    spaces.Discrete,
-    spaces.MultiDiscrete,
-    spaces.MultiBinary,
-    spaces.Text,
-    spaces.OneOf,
-)
+_FLATTENABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text, spaces.OneOf)
 
 
 def _suits_cnn(space: spaces.Space) -> bool:

@@ -13,9 +13,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import set_random_seed
 
-from sb3_double_dueling.checkpoints import latest_checkpoint
-from sb3_double_dueling.files import NewerFormat
-from sb3_double_dueling.variants import VARIANTS
+from sb3_double_dueling.algorithms.variants import VARIANTS
+from sb3_double_dueling.storage.checkpoints import latest_checkpoint
+from sb3_double_dueling.storage.files import NewerFormat
 from sb3_double_dueling.zoo import register
 from sb3_double_dueling.zoo.manager import RUN_FILE, RUN_FILE_VERSION, VariantManager
 

@@ -190,11 +190,7 @@ def gather_quads(images: int, out: int, offsets: int, samples: int, image_bytes:
 @kernel
 def find_background(images: int, background: int, samples: int, size: int) -> None:
     """Each pixel's median over three images of bytes. A poor guess costs time, not accuracy."""
-    first, middle, last = (
-        octets(images),
-        octets(images + samples // 2 * size),
-        octets(images + (samples - 1) * size),
-    )
+    first, middle, last = (octets(images), octets(images + samples // 2 * size), octets(images + (samples - 1) * size))
     for index in range(size):
         low, high = min(first[index], middle[index]), max(first[index], middle[index])
         octets(background)[index] = max(low, min(high, last[index]))

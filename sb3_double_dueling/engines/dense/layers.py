@@ -122,12 +122,7 @@ class Recording:
 
         tape, slopes = self._backward_step(), _by_pixel(out.gradient, layer)
         weight_gradient = allocate(layer.out_channels, len(order))
-        tape.call(
-            kernels.sum_rows,
-            out.gradient,
-            self._gradients[layer.bias],
-            *map(len, (slopes.rows, slopes.columns)),
-        )
+        tape.call(kernels.sum_rows, out.gradient, self._gradients[layer.bias], *map(len, (slopes.rows, slopes.columns)))
         tape.call(kernels.clear, weight_gradient, weight_gradient.size)
         tape.product(slopes.T, patches, Matrix.of(weight_gradient))
         tape.copy(Matrix.of(weight_gradient), _filters(self._gradients[layer.weight], order))
@@ -144,8 +139,10 @@ class Recording:
         sizes = (self._samples, images.values[0].size, len(quad_offsets))
         self.forward.call(kernels.gather_quads, images.values, cells, quad_offsets, *sizes)
         self.forward.call(kernels.find_background, cells, background, self._samples, size)
-        self.forward.call(kernels.subtract_background, cells, background, differences, self._samples, size, real=scale)
-        self.forward.call(kernels.subtract_background, background, black, scenery, 1, size, real=scale)
+        self.forward.call(
+            kernels.subtract_background, cells, background, differences, self._samples, size, float(scale)
+        )
+        self.forward.call(kernels.subtract_background, background, black, scenery, 1, size, float(scale))
 
         patches, order, weights, out = self._prepare_convolution(layer, Signal(differences, layout=layout))
         width, n_pixels = out.values.shape[1], len(patches.rows) // self._samples
@@ -177,19 +174,11 @@ class Recording:
         shape, weight, scales = inputs.values.shape, memory_of(layer.weight), allocate(self._samples)
         out = Signal(allocate(*shape), inputs.gradient)
         arguments = (inputs.values, out.values, scales, weight, memory_of(layer.bias), *shape)
-        self.forward.call(kernels.layer_norm, *arguments, real=layer.eps)
+        self.forward.call(kernels.layer_norm, *arguments, float(layer.eps))
         if out.gradient is not None:
             tape, weight_gradient = self._backward_step(), self._gradients[layer.weight]
             tape.call(kernels.sum_rows, out.gradient, self._gradients[layer.bias], *shape)
-            tape.call(
-                kernels.layer_norm_backward,
-                out.gradient,
-                inputs.values,
-                scales,
-                weight,
-                weight_gradient,
-                *shape,
-            )
+            tape.call(kernels.layer_norm_backward, out.gradient, inputs.values, scales, weight, weight_gradient, *shape)
         return out
 
     def _activate(self, layer: nn.Module, signal: Signal) -> None:
@@ -203,7 +192,7 @@ class Recording:
                 ACTIVATIONS.index(type(layer)),
                 getattr(layer, "negative_slope", getattr(layer, "alpha", 0)),
             )
-            self.forward.call(kernels.activate, values, kept, values.size, kind, real=setting)
+            self.forward.call(kernels.activate, values, kept, values.size, kind, float(setting))
         if signal.gradient is not None:
             self._backward_step().call(backward, signal.gradient, kept, values.size)
 
@@ -212,7 +201,7 @@ class Recording:
         if trunk.gradient is not None:
             branch = replace(trunk, gradient=allocate(*trunk.gradient.shape))
             scale = self._network.trunk_gradient_scale
-            self._backward_step().call(kernels.add, trunk.gradient, branch.gradient, trunk.values.size, real=scale)
+            self._backward_step().call(kernels.add, trunk.gradient, branch.gradient, trunk.values.size, float(scale))
         value_stream, advantage_stream = self._network.streams
         value, q = self._stack(value_stream, branch), self._stack(advantage_stream, trunk)
         self.forward.call(kernels.dueling, value.values, q.values, *q.values.shape)

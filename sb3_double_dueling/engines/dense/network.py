@@ -152,10 +152,7 @@ def _output_shape(layers: list[nn.Module], shape: tuple[int, ...]) -> tuple[int,
     for layer in layers:
         if isinstance(layer, nn.Conv2d):
             pixels = (np.array(shape[1:]) - layer.kernel_size) // layer.stride + 1
-            expected, shape = (
-                (layer.out_channels, shape[0], *layer.kernel_size),
-                (layer.out_channels, *pixels),
-            )
+            expected, shape = ((layer.out_channels, shape[0], *layer.kernel_size), (layer.out_channels, *pixels))
         elif isinstance(layer, nn.Linear):
             expected, shape = (layer.out_features, *shape), (layer.out_features,)
         elif isinstance(layer, nn.LayerNorm):

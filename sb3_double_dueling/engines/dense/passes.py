@@ -97,7 +97,7 @@ class LearningPass(ForwardPass):
                 tape.product(own_slopes.T, inputs, Matrix.of(own), start=allocate(own.shape[1]))
             else:
                 for other in others:
-                    tape.call(kernels.add, own, other[rows], own.size, real=1.0)
+                    tape.call(kernels.add, own, other[rows], own.size, 1.0)
             tape.call(kernels.add_squares, own, own.size, self._settings[N_SETTINGS + thread :])
             arrays = (weights[rows], own, means[rows], squares[rows])
             step[thread].call(kernels.adam, *arrays, own.size, age, self._settings, len(self._shards))

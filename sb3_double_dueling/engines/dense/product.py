@@ -102,14 +102,7 @@ def _next_block(matrix: int, top: int, left: int) -> tuple[int, int]:
 
 @kernel
 def product(
-    left: int,
-    right: int,
-    out: int,
-    start: int,
-    row_cuts: int,
-    inner_cuts: int,
-    column_cuts: int,
-    scratch: int,
+    left: int, right: int, out: int, start: int, row_cuts: int, inner_cuts: int, column_cuts: int, scratch: int
 ) -> None:
     """``out = start + left @ right``, where ``start`` is one row; ``out += left @ right`` if it is null.
 

@@ -1,5 +1,6 @@
 """Kernel calls recorded once and replayed by one compiled loop, so that a pass costs one call from Python."""
 
+import inspect
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -11,84 +12,31 @@ from sb3_double_dueling.engines.dense import kernels, product
 from sb3_double_dueling.engines.dense.simd import LANES, doubles, integers
 
 _MAX_ARGUMENTS = 8
-#: A kernel's place here is its code in ``replay``.
-_KERNELS = (
-    product.product,
-    product.dot_products,
-    product.copy,
-    kernels.repeat,
-    kernels.add,
-    kernels.clear,
-    kernels.sum_rows,
-    kernels.relu,
-    kernels.relu_backward,
-    kernels.activate,
-    kernels.multiply,
-    kernels.layer_norm,
-    kernels.layer_norm_backward,
-    kernels.dueling,
-    kernels.dueling_backward,
-    kernels.gather_quads,
-    kernels.find_background,
-    kernels.subtract_background,
-    kernels.add_squares,
-    kernels.adam,
-    kernels.count_step,
-)
-_CALL_LENGTH = _MAX_ARGUMENTS + 2
+#: What a tape can call. A kernel's place here is its code.
+_KERNELS = [
+    each
+    for name, each in (vars(product) | vars(kernels)).items()
+    if hasattr(each, "py_func") and not name.startswith("_")
+]
+_CALL_LENGTH = _MAX_ARGUMENTS + 1
 
 
-@kernel
-def replay(table: int, n_calls: int) -> None:
-    for index in range(n_calls):
-        address = table + 8 * _CALL_LENGTH * index
-        call, real = integers(address), doubles(address)[_MAX_ARGUMENTS + 1]
-        code, given = (
-            call[_MAX_ARGUMENTS],
-            (call[0], call[1], call[2], call[3], call[4], call[5], call[6], call[7]),
-        )
-        if code == 0:
-            product.product(*given)
-        elif code == 1:
-            product.dot_products(*given[:7])
-        elif code == 2:
-            product.copy(*given[:4])
-        elif code == 3:
-            kernels.repeat(*given[:4])
-        elif code == 4:
-            kernels.add(*given[:3], real)
-        elif code == 5:
-            kernels.clear(*given[:2])
-        elif code == 6:
-            kernels.sum_rows(*given[:4])
-        elif code == 7:
-            kernels.relu(*given[:2])
-        elif code == 8:
-            kernels.relu_backward(*given[:3])
-        elif code == 9:
-            kernels.activate(*given[:4], real)
-        elif code == 10:
-            kernels.multiply(*given[:3])
-        elif code == 11:
-            kernels.layer_norm(*given[:7], real)
-        elif code == 12:
-            kernels.layer_norm_backward(*given[:7])
-        elif code == 13:
-            kernels.dueling(*given[:4])
-        elif code == 14:
-            kernels.dueling_backward(*given[:4])
-        elif code == 15:
-            kernels.gather_quads(*given[:6])
-        elif code == 16:
-            kernels.find_background(*given[:4])
-        elif code == 17:
-            kernels.subtract_background(*given[:5], real)
-        elif code == 18:
-            kernels.add_squares(*given[:3])
-        elif code == 19:
-            kernels.adam(*given)
-        elif code == 20:
-            kernels.count_step(*given[:1])
+def _make_replay() -> Any:
+    """A loop over a table of calls, with a branch for each kernel. An argument is an int64 or a float64."""
+    lines = [
+        "def replay(table, n_calls):",
+        f"  for call in range(table, table + 8 * {_CALL_LENGTH} * n_calls, 8 * {_CALL_LENGTH}):",
+    ]
+    for code, function in enumerate(_KERNELS):
+        kinds = [parameter.annotation for parameter in inspect.signature(function.py_func).parameters.values()]
+        arguments = (f"{'doubles' if kind is float else 'integers'}(call)[{1 + i}]" for i, kind in enumerate(kinds))
+        lines.append(f"    {'el' * bool(code)}if integers(call)[0] == {code}: kernel_{code}({', '.join(arguments)})")
+    names = {f"kernel_{code}": function for code, function in enumerate(_KERNELS)}
+    exec("\n".join(lines), names := names | {"integers": integers, "doubles": doubles, "__name__": __name__})
+    return kernel(names["replay"])
+
+
+replay = _make_replay()
 
 
 def allocate(*shape: int) -> np.ndarray:
@@ -145,11 +93,10 @@ class Tape:
         self._calls: list[list[int]] = []
         self._arrays: list[np.ndarray] = []
 
-    def call(self, function: Any, *arguments: np.ndarray | Matrix | int | None, real: float = 0.0) -> None:
-        """Record a call. ``real`` is the last argument of a kernel that takes a float."""
+    def call(self, function: Any, *arguments: np.ndarray | Matrix | float | None) -> None:
         encoded = [self._encode(argument) for argument in arguments]
         padding = [0] * (_MAX_ARGUMENTS - len(encoded))
-        self._calls.append([*encoded, *padding, _KERNELS.index(function), int(np.float64(real).view(np.int64))])
+        self._calls.append([_KERNELS.index(function), *encoded, *padding])
 
     def product(self, left: Matrix, right: Matrix, out: Matrix, start: np.ndarray | None = None) -> None:
         """Record ``out = start + left @ right`` for a plain ``out``, or ``out += left @ right``."""
@@ -177,7 +124,7 @@ class Tape:
     def table(self) -> np.ndarray:
         return np.array(self._calls, np.int64).reshape(-1, _CALL_LENGTH)
 
-    def _encode(self, argument: np.ndarray | Matrix | int | None) -> int:
+    def _encode(self, argument: np.ndarray | Matrix | float | None) -> int:
         if isinstance(argument, Matrix):
             offsets = (4 * axis.astype(np.int64) for axis in (argument.rows, argument.columns))
             addresses = map(self._encode, (argument.data, *offsets))
@@ -188,4 +135,4 @@ class Tape:
             assert argument.flags.c_contiguous
             self._arrays.append(argument)
             return argument.ctypes.data
-        return int(argument or 0)
+        return int(np.float64(argument).view(np.int64) if isinstance(argument, float) else argument or 0)

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from sb3_double_dueling.algorithms.variants import ALGOS, BASELINES
 from sb3_double_dueling.study.folder import EVALUATIONS, TARGET_Q, TRAINING
 from sb3_double_dueling.study.reporting.results import Results
 from sb3_double_dueling.study.reporting.statistics import MIN_SEEDS, mean_interval
-from sb3_double_dueling.variants import ALGOS, BASELINES
 
 STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
@@ -258,10 +258,5 @@ def _add_legend(figure: Figure, handles: dict[str, Line2D]) -> None:
         n_rows = math.ceil(len(handles) / 4)
         n_columns = math.ceil(len(handles) / n_rows)
         figure.legend(
-            handles.values(),
-            handles.keys(),
-            loc="outside lower center",
-            ncols=n_columns,
-            fontsize=9,
-            handlelength=3,
+            handles.values(), handles.keys(), loc="outside lower center", ncols=n_columns, fontsize=9, handlelength=3
         )

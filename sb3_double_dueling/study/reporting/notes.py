@@ -7,13 +7,13 @@ from typing import Any
 
 import pandas as pd
 
-from sb3_double_dueling import shell
+from sb3_double_dueling.algorithms.variants import ALGOS, BASELINES, VARIANTS
+from sb3_double_dueling.common import shell
 from sb3_double_dueling.study.folder import brief
 from sb3_double_dueling.study.reporting.figures import MAX_DRAWN_SETTINGS
 from sb3_double_dueling.study.reporting.results import Results
 from sb3_double_dueling.study.reporting.statistics import MIN_SEEDS
 from sb3_double_dueling.study.reporting.verdicts import NO_VERDICT
-from sb3_double_dueling.variants import ALGOS, BASELINES, VARIANTS
 
 # A note names the runs of this many settings and variants, and counts the rest.
 MAX_NAMED = 4

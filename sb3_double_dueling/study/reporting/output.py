@@ -15,20 +15,15 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.algorithms.variants import ALGOS, VARIANTS
+from sb3_double_dueling.storage.files import atomic_write
 from sb3_double_dueling.study.folder import brief, write_text
 from sb3_double_dueling.study.reporting import notes, tables
 from sb3_double_dueling.study.reporting.figures import STYLE, draw_figures
 from sb3_double_dueling.study.reporting.results import Results, read_results, summarize
 from sb3_double_dueling.study.reporting.verdicts import overestimation_verdicts, score_verdicts
-from sb3_double_dueling.variants import ALGOS, VARIANTS
 
-_TERMINAL_STYLES = {
-    "helps": "bold green",
-    "hurts": "bold red",
-    "overestimates": "bold",
-    "underestimates": "bold",
-}
+_TERMINAL_STYLES = {"helps": "bold green", "hurts": "bold red", "overestimates": "bold", "underestimates": "bold"}
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 from rich.text import Text
 
+from sb3_double_dueling.algorithms.variants import ALGOS, BASELINES
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.reporting.statistics import mean_interval
-from sb3_double_dueling.variants import ALGOS, BASELINES
 
 _RECORDED = (
     "planned_timesteps",

@@ -4,9 +4,9 @@ from itertools import combinations
 
 import pandas as pd
 
+from sb3_double_dueling.algorithms.variants import ALGOS, FACTORIAL, VARIANTS
 from sb3_double_dueling.study.reporting.results import Results
 from sb3_double_dueling.study.reporting.statistics import MIN_SEEDS, effects
-from sb3_double_dueling.variants import ALGOS, FACTORIAL, VARIANTS
 
 NO_VERDICT = "too few seeds"
 

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import ray
 
-from sb3_double_dueling.files import atomic_write, remove_partial_files
+from sb3_double_dueling.storage.files import atomic_write, remove_partial_files
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError
 from sb3_double_dueling.study.running.events import Event
@@ -40,12 +40,7 @@ def ray_workers(
             # Ray would retry a wrong address for many minutes.
             if (parts := urlsplit(address if "://" in address else f"//{address}")).port:
                 socket.create_connection((parts.hostname, parts.port), timeout=10).close()
-            ray.init(
-                address,
-                runtime_env=_runtime_env(gym_packages),
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-            )
+            ray.init(address, runtime_env=_runtime_env(gym_packages), log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError) as error:
             raise StudyError(f"Cannot connect to a Ray cluster at '{address}': {error}") from error
     try:

@@ -15,7 +15,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from rl_zoo3.exp_manager import ExperimentManager
 
-from sb3_double_dueling import shell
+from sb3_double_dueling.common import shell
 from sb3_double_dueling.zoo import register
 
 NO_SETTINGS = str(Path(__file__).with_name("empty.yml"))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from sb3_double_dueling.algorithms.variants import ALGOS
 from sb3_double_dueling.common.counts import as_count, is_number
 from sb3_double_dueling.study.folder import StudyError
-from sb3_double_dueling.variants import ALGOS
 
 MAX_RUNS = 10_000
 MAX_EVAL_EPISODES = 100_000  # for one agent, over all the test seeds

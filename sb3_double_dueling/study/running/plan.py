@@ -12,15 +12,15 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from sb3_double_dueling.algorithms.variants import BASELINES, VARIANTS
+from sb3_double_dueling.envs.episodes import global_random_state_kept
 from sb3_double_dueling.envs.stepping import check_reset
-from sb3_double_dueling.episodes import global_random_state_kept
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError, as_json, brief
 from sb3_double_dueling.study.running.envs import human_scale, is_atari
 from sb3_double_dueling.study.running.jobs import Job
 from sb3_double_dueling.study.running.options import Options
 from sb3_double_dueling.study.running.scoring import CURVE_EPISODES, STEP_CAP
-from sb3_double_dueling.variants import BASELINES, VARIANTS
 from sb3_double_dueling.zoo.hyperparams import SHIPPED, resolve_conf_file
 
 # The zoo's DQN ends its training with this epsilon, and is evaluated with it.

@@ -8,7 +8,7 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_double_dueling.episodes import monitored_rewards
+from sb3_double_dueling.envs.episodes import monitored_rewards
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.running.events import Event, Stopped
 from sb3_double_dueling.study.running.jobs import Job
@@ -85,11 +85,7 @@ class Recorder(BaseCallback):
 
     def _add_training_row(self) -> None:
         self._next_row = self._next_multiple(TRAINING_ROWS)
-        row = {
-            "timesteps": self.model.num_timesteps,
-            "n_episodes": len(self._scores),
-            "score_sum": sum(self._scores),
-        }
+        row = {"timesteps": self.model.num_timesteps, "n_episodes": len(self._scores), "score_sum": sum(self._scores)}
         loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
         self.training.append(row | {"cumulative_reward": self._totals["cumulative_reward"], "loss": loss})
         self._scores, self._losses = [], []

@@ -14,14 +14,14 @@ import numpy as np
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.utils import set_random_seed
 
+from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.callbacks.target_q import TargetQCallback
-from sb3_double_dueling.checkpoints.folder import CheckpointFolder, latest_checkpoint
+from sb3_double_dueling.storage.checkpoints.folder import CheckpointFolder, latest_checkpoint
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.running.events import Event, Stopped
 from sb3_double_dueling.study.running.jobs import Job
 from sb3_double_dueling.study.running.recorder import TRAINING_SHARE, Recorder
 from sb3_double_dueling.study.running.scoring import Scorer
-from sb3_double_dueling.variants import VARIANTS
 from sb3_double_dueling.zoo.resume import restore
 
 LIBRARIES = (

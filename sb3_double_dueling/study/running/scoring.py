@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_double_dueling.callbacks.overestimation import measure_overestimation
 from sb3_double_dueling.common.arrays import n_samples
-from sb3_double_dueling.episodes import (
+from sb3_double_dueling.envs.episodes import (
     QFunction,
     global_random_state_kept,
     normalized_as_in_training,

@@ -14,6 +14,8 @@ from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_double_dueling.actions import actions_for
+
 # A batch of observations -> Q-values, shaped (batch, actions).
 QFunction = Callable[[Any], np.ndarray]
 # A greedy policy can go round for ever. This is Atari's own limit, were each frame a step.
@@ -105,7 +107,7 @@ def play_episodes(
     episodes: list[Episode] = []
     seeds = np.random.SeedSequence(seed).spawn(n_episodes)
     tables = [_Table(env) for env in envs]
-    first_action = int(envs[0].action_space.start)  # type: ignore[attr-defined]
+    actions = actions_for(envs[0].action_space)
     while True:
         for table in tables:
             if not table.games and len(episodes) < n_episodes:
@@ -118,14 +120,15 @@ def play_episodes(
                 )
             return episodes
         q_values = q_function(_concatenate([table.observations for table in tables]))
-        greedy, max_q = q_values.argmax(axis=1), q_values.max(axis=1).tolist()
+        greedy = actions.greedy(q_values)
+        max_q = actions.take(q_values, greedy).tolist()
         row = 0
         for table in tables:
-            actions = greedy[row : row + table.env.num_envs]
-            for position, (_, rng) in table.games.items():
-                if epsilon and rng.random() < epsilon:
-                    actions[position] = rng.integers(q_values.shape[1])
-            table.observations, rewards, dones, infos = table.env.step(actions + first_action)
+            chosen = greedy[row : row + table.env.num_envs]
+            for position, (_, rng) in table.games.items() if epsilon else ():
+                own = chosen[position : position + 1]
+                own[:] = actions.epsilon_greedy(own.copy, epsilon, 1, rng)
+            table.observations, rewards, dones, infos = table.env.step(actions.to_env(chosen))
             for position, (episode, _) in list(table.games.items()):
                 step = max_q[row + position], float(rewards[position]), bool(dones[position]), infos[position]
                 if episode.record(*step, max_steps):

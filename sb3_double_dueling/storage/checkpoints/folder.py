@@ -10,7 +10,7 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from sb3_double_dueling.files import atomic_write, remove_partial_files
+from sb3_double_dueling.storage.files import atomic_write, remove_partial_files
 
 # SB3's CheckpointCallback names the first three this way.
 _NAMES = {

@@ -20,10 +20,10 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_double_dueling.checkpoints import logs
-from sb3_double_dueling.checkpoints.folder import CheckpointFolder, write_marked
-from sb3_double_dueling.files import NewerFormat, atomic_write
-from sb3_double_dueling.saved_files import reading
+from sb3_double_dueling.storage.checkpoints import logs
+from sb3_double_dueling.storage.checkpoints.folder import CheckpointFolder, write_marked
+from sb3_double_dueling.storage.files import NewerFormat, atomic_write
+from sb3_double_dueling.storage.saved_files import Unpickler, reading
 
 FORMAT_VERSION = 1
 _HEADER = "sb3-double-dueling checkpoint, format {}\n"
@@ -126,7 +126,7 @@ def _read_state(path: Path) -> dict[str, Any]:
             raise pickle.UnpicklingError("it has no checkpoint header")
         if int(header[1]) > FORMAT_VERSION:
             raise NewerFormat(f"checkpoint format {int(header[1])}", FORMAT_VERSION)
-        return pickle.load(file)
+        return Unpickler(file).load()
 
 
 def _read_statistics(path: Path) -> dict[str, Any]:
@@ -138,10 +138,7 @@ def _read_statistics(path: Path) -> dict[str, Any]:
 
 
 def load_checkpoint(
-    save_path: str | os.PathLike[str],
-    env: GymEnv,
-    name_prefix: str = "rl_model",
-    device: th.device | str = "auto",
+    save_path: str | os.PathLike[str], env: GymEnv, name_prefix: str = "rl_model", device: th.device | str = "auto"
 ) -> OffPolicyAlgorithm:
     """Load the latest checkpoint of a ``ResumeCheckpointCallback``, with its replay and random streams.
 

@@ -23,8 +23,8 @@ from stable_baselines3.common.logger import CSVOutputFormat, Logger, TensorBoard
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, unwrap_vec_wrapper
 
-from sb3_double_dueling.checkpoints.envs import call_on_each_env
-from sb3_double_dueling.files import atomic_write, remove_partial_files, warn_if_unwritten
+from sb3_double_dueling.storage.checkpoints.envs import call_on_each_env
+from sb3_double_dueling.storage.files import atomic_write, remove_partial_files, warn_if_unwritten
 
 
 def _read(file: IO[str]) -> bytes:

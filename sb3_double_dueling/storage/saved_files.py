@@ -13,11 +13,24 @@ from typing import Any
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import json_to_data, open_path
 
-from sb3_double_dueling.files import NewerFormat, atomic_write
+from sb3_double_dueling.storage.files import NewerFormat, atomic_write
 
 MODEL_FORMAT_VERSION = 1
 _UNPICKLED = ("policy_class", "replay_buffer_class", "replay_buffer_kwargs", "n_steps")
+#: Where to look for what release 0.1.0 had in these modules. Model files name only modules that have not moved.
+_MOVED = {
+    "sb3_double_dueling.algorithms": "sb3_double_dueling",
+    "sb3_double_dueling.guards": "sb3_double_dueling",
+    "sb3_double_dueling.engines.base": "sb3_double_dueling.learner",
+}
 File = str | Path | io.BufferedIOBase
+
+
+class Unpickler(pickle.Unpickler):
+    """Finds the classes that a release's files name, wherever they are now."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED.get(module, module), name)
 
 
 @contextmanager
@@ -67,7 +80,7 @@ def read_replay(path: File) -> ReplayBuffer:
         if file.read(1) != pickle.PROTO:
             raise pickle.UnpicklingError("it is not a pickle")
         file.seek(-1, os.SEEK_CUR)
-        buffer = pickle.load(file)
+        buffer = Unpickler(file).load()
         if not isinstance(buffer, ReplayBuffer):
             raise pickle.UnpicklingError(f"it holds a {type(buffer).__name__}")
     return buffer

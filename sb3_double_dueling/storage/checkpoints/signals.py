@@ -14,8 +14,8 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from sb3_double_dueling.checkpoints.envs import call_in_workers
-from sb3_double_dueling.checkpoints.lock import LearningLock
+from sb3_double_dueling.storage.checkpoints.envs import call_in_workers
+from sb3_double_dueling.storage.checkpoints.lock import LearningLock
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Launchers pass on a Ctrl-C that the terminal has sent as well. That is not a second one.

@@ -1,6 +1,0 @@
-"""Checkpoints that a run can continue from. ``ResumeCheckpointCallback`` writes them."""
-
-from sb3_double_dueling.checkpoints.folder import latest_checkpoint
-from sb3_double_dueling.checkpoints.state import load_checkpoint
-
-__all__ = ["latest_checkpoint", "load_checkpoint"]

@@ -1,0 +1,1 @@
+"""Files: atomic writes, models and replays, and checkpoints."""
