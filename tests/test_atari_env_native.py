@@ -1,5 +1,6 @@
 import pickle
 import runpy
+import subprocess
 import sys
 
 import gymnasium as gym
@@ -249,6 +250,36 @@ def test_misuse_is_reported_and_leaves_the_env_usable():
     env.step_async(np.array([0, 0]))
     assert env.reset().shape == (2, 4, 84, 84)
     assert pickle.loads(pickle.dumps(env.envs[0])).reset()[0].shape == (1, 84, 84)
+
+
+FORKING = f"""
+import os, signal, sys
+import numpy as np
+from sb3_double_dueling.atari import make_native_atari_env
+
+closed, left_open = (make_native_atari_env("{BREAKOUT}", seed=0) for _ in range(2))
+action = np.array([1])
+closed.reset(), left_open.reset()
+closed.step_async(action)
+if os.fork() == 0:
+    signal.alarm(30)  # ends a child that hangs
+    for use in (closed.step_wait, closed.reset, lambda: left_open.step(action)):
+        try:
+            use()
+        except RuntimeError as error:
+            print(error)
+    closed.close()
+    sys.exit()
+assert os.wait()[1] == 0
+assert np.array_equal(closed.step_wait()[0], left_open.step(action)[0])
+"""
+
+
+@pytest.mark.posix
+def test_a_forked_child_gets_an_error_and_can_exit_while_the_parent_plays_on():
+    result = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Make the env in the process that uses it") == 3
 
 
 @pytest.mark.parametrize("stacking", [{"frame_stack": 4}, pytest.param({}, marks=pytest.mark.slow)])

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.metadata import PathDistribution, distribution
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 
@@ -77,3 +79,56 @@ def test_an_editable_install_reads_the_checkouts_settings(tmp_path):
     (source / "hyperparams/added_later.yml").write_text("default: {}")
     code = "from sb3_double_dueling.zoo.hyperparams import *; print(resolve_conf_file('added_later'))"
     assert run(python, "-c", code, cwd=tmp_path).strip() == str(source / "hyperparams/added_later.yml")
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The Python of a plain install, and its site-packages."""
+    folder = tmp_path_factory.mktemp("installed")
+    python, _ = install(folder, wheel)
+    return python, next((folder / "venv").rglob("sb3_double_dueling.pth")).parent
+
+
+def requirements(package, extras=(), **machine):
+    """Those that pip would follow on this machine, or on the one described."""
+    return [
+        requirement
+        for requirement in map(Requirement, package.requires or [])
+        if not requirement.marker or any(requirement.marker.evaluate(machine | {"extra": e}) for e in ["", *extras])
+    ]
+
+
+def metadata(installed):
+    return PathDistribution(next(installed[1].glob("sb3_double_dueling-*.dist-info")))
+
+
+def test_no_dependency_brings_an_opencv(installed):
+    waiting, seen = requirements(metadata(installed)), set()
+    while waiting:
+        if (requirement := waiting.pop()) not in seen:
+            seen.add(requirement)
+            assert "opencv" not in requirement.name.lower()
+            waiting += requirements(distribution(requirement.name), requirement.extras)
+    assert "imageio" in {requirement.name for requirement in seen}  # only by way of moviepy
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "has_wheel"),
+    [("linux", "x86_64", True), ("linux", "aarch64", False), ("darwin", "arm64", True), ("win32", "AMD64", True)],
+)
+def test_box2d_is_required_only_where_it_has_a_wheel(installed, system, machine, has_wheel):
+    for python, expected in [("3.10", has_wheel), ("3.13", has_wheel), ("3.14", False)]:
+        found = requirements(metadata(installed), sys_platform=system, platform_machine=machine, python_version=python)
+        assert any("box2d" in requirement.extras for requirement in found) == expected
+
+
+def test_lunar_lander_says_how_to_get_a_missing_box2d(installed, tmp_path):
+    code = """
+import sys, gymnasium as gym
+sys.modules["Box2D"] = None
+try:
+    gym.make("LunarLander-v3")
+except gym.error.DependencyNotInstalled as error:
+    print(error)
+"""
+    assert "`pip install --no-build-isolation box2d-py`" in run(installed[0], "-c", code, cwd=tmp_path)

@@ -1,10 +1,11 @@
 """One game on ale-py's native emulator, as a Gymnasium env that can work in the background."""
 
+import ctypes
+import os
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import cv2
 import gymnasium as gym
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
@@ -44,6 +45,7 @@ class _Console:
     """
 
     def __init__(self, settings: GameSettings) -> None:
+        self._pid = os.getpid()
         self._ale = AtariVectorEnv(
             settings.game,
             num_envs=1,
@@ -85,10 +87,24 @@ class _Console:
 
     def wait(self) -> Any:
         """The latest screens, rewards, terminations, truncations and infos."""
+        if self._pid != os.getpid():
+            raise RuntimeError(
+                "A native Atari env cannot be used in a forked process, since a fork does not copy the emulator's "
+                "threads. Make the env in the process that uses it."
+            )
         if self.busy:
             self.busy = False
             self._result = self._ale.recv()
         return self._result
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self.wait()
+
+    # The defaults keep these two within reach while Python shuts down.
+    def __del__(self, getpid: Any = os.getpid, ctypes: Any = ctypes) -> None:
+        if self._pid != getpid():  # Freeing the emulator would wait for ever for its thread, so it is kept.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._ale))
 
 
 class NativeGame(gym.Env, EzPickle):
@@ -106,7 +122,7 @@ class NativeGame(gym.Env, EzPickle):
         # Channels first: VecFrameStack shifts whole frames many times faster than interleaved pixels.
         self.observation_space = gym.spaces.Box(0, 255, (1, settings.height, settings.width), np.uint8)
         self._consoles = [_Console(settings) for _ in range(1 + with_spare)]  # the first is in play
-        self._shrink = Shrinker(settings.screen_shape, settings.height, settings.width)
+        self._shrink = Shrinker(settings.height, settings.width)
         self._info: dict[str, Any] = {}
 
     @property
@@ -154,14 +170,12 @@ class NativeGame(gym.Env, EzPickle):
     def _collect(self) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
         screens, rewards, game_over, _, infos = self._consoles[0].wait()
         self._info = {key: infos[key].item() for key in INFO_KEYS}
-        screen = screens[0, 0]
-        if screen.ndim == 3:
-            screen = cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY)
-        return self._shrink(screen)[None], float(rewards[0]), bool(game_over[0]), dict(self._info)
+        frame = self._shrink(screens[0, 0]).reshape(1, self.settings.height, self.settings.width)
+        return frame, float(rewards[0]), bool(game_over[0]), dict(self._info)
 
     def close(self) -> None:
         while self._consoles:
-            self._consoles.pop().wait()  # dropping it ends its thread
+            self._consoles.pop().close()  # dropping it ends its thread
 
 
 class FrameMonitor(Monitor):

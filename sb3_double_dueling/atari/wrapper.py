@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import cv2
 import gymnasium as gym
 import numpy as np
 from ale_py.env import AtariEnv
@@ -14,14 +13,16 @@ from sb3_double_dueling.common.counts import as_count
 
 
 class FastWarpFrame(sb3.WarpFrame):
-    """SB3's ``WarpFrame`` with a faster resize that gives the same bytes."""
+    """SB3's ``WarpFrame`` with the same bytes, but faster, without OpenCV, and in colour if asked."""
 
-    def __init__(self, env: gym.Env, width: int, height: int) -> None:
+    def __init__(self, env: gym.Env, width: int, height: int, grayscale: bool = True) -> None:
         super().__init__(env, width, height)
-        self._shrink = Shrinker((env.observation_space.shape or ())[:2], height, width)
+        if not grayscale:
+            self.observation_space = gym.spaces.Box(0, 255, (height, width, 3), np.uint8)
+        self._shrink = Shrinker(height, width, grayscale)
 
     def observation(self, frame: np.ndarray) -> np.ndarray:
-        return self._shrink(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY))[:, :, None]
+        return self._shrink(frame)
 
 
 class AtariWrapper(sb3.AtariWrapper):
@@ -56,7 +57,7 @@ class AtariWrapper(sb3.AtariWrapper):
         game = env.unwrapped
         if not isinstance(game, AtariEnv):
             raise ValueError(f"AtariWrapper needs an Atari env, not {game}")
-        if len(shape := env.observation_space.shape or ()) != 3:
+        if (shape := env.observation_space.shape or ())[2:] != (3,):
             raise ValueError(f"AtariWrapper needs RGB screens (obs_type='rgb'), not the shape {shape}")
         noop_max = as_count("noop_max", noop_max, 0)
         frame_skip, screen_size = as_count("frame_skip", frame_skip), as_count("screen_size", screen_size)
@@ -83,8 +84,7 @@ class AtariWrapper(sb3.AtariWrapper):
             env = sb3.EpisodicLifeEnv(env)
         if meanings[1] == "FIRE":
             env = sb3.FireResetEnv(env)
-        size = (screen_size, screen_size)
-        env = FastWarpFrame(env, *size) if grayscale else gym.wrappers.ResizeObservation(env, size)
+        env = FastWarpFrame(env, screen_size, screen_size, grayscale)
         if clip_reward:
             env = sb3.ClipRewardEnv(env)
         gym.Wrapper.__init__(self, env)
