@@ -16,8 +16,9 @@ import torch as th
 from test_study_compare import job_for, record
 from test_study_task import InProcess, quick, study  # noqa: F401
 
-from sb3_double_dueling import latest_checkpoint, shell
+from sb3_double_dueling import latest_checkpoint
 from sb3_double_dueling.cli import main
+from sb3_double_dueling.common import shell
 from sb3_double_dueling.study import compare, comparison
 from sb3_double_dueling.study.reporting import output
 from sb3_double_dueling.study.running import plan, recorder, scheduler, scoring
