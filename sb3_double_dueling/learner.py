@@ -49,8 +49,14 @@ class Networks:
 
     def td_target(self, batch: Batch, *, selector: Array, evaluator: Array) -> Array:
         """``learning_rule.td_target`` for this model's head and actions."""
-        form: dict[str, Any] = {"head": self._head, "actions": self._actions}
-        return td_target(batch.rewards, batch.discounts, selector=selector, evaluator=evaluator, **form)
+        return td_target(
+            batch.rewards,
+            batch.discounts,
+            selector=selector,
+            evaluator=evaluator,
+            head=self._head,
+            actions=self._actions,
+        )
 
 
 def _on_tensors(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -117,17 +123,15 @@ class Learner:
 
     def statistics(self, updates: list[Update]) -> np.ndarray:
         """A row for each update, with the columns ``STATISTICS``."""
-        return self._engine.means([term for update in updates for term in update[:-1]]).reshape(len(updates), -1)
-
-    def tick(self, count: int, period: int, tau: float) -> None:
-        """Move the target network if ``count``, of env steps or of updates, ends a period."""
-        if count % period == 0:
-            self.ready().update_target(tau)
+        terms: list[Array] = []
+        for update in updates:
+            terms += update[:-1]
+        return self._engine.means(terms).reshape(len(updates), -1)
 
 
 def steps_a_target(interval: int, n_envs: int) -> int:
     """The calls of ``env.step`` between two moves of the target network."""
-    return max(interval // n_envs, 1)
+    return interval // n_envs or 1
 
 
 def updates_a_target(interval: int, n_envs: int, train_freq: TrainFreq, gradient_steps: int) -> int:

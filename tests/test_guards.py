@@ -169,3 +169,33 @@ def test_a_bad_first_observation_spoils_no_statistics():
         model.learn(20)
     del env.observe
     assert np.isfinite(weights(model.learn(20, reset_num_timesteps=False))).all()
+
+
+class SpoilsObservations(DoubleDQN):
+    def _store_transition(self, replay_buffer, action, new_obs, reward, dones, infos):
+        new_obs[0, 0] = np.nan if self.num_timesteps == 15 else 0
+        super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)
+
+
+def spoil_the_reward(variables, _):
+    variables["rewards"][0] = np.inf if variables["model"].num_timesteps == 15 else 0
+    return True
+
+
+@pytest.mark.parametrize(
+    ("variant", "hook", "message"),
+    [
+        (SpoilsObservations, None, "next observation of env 0 holds nan"),
+        (DoubleDQN, spoil_the_reward, "reward of env 0 holds inf"),
+        (
+            DoubleDQN,
+            Each(lambda m: m.num_timesteps != 14 or setattr(m, "_sample_action", lambda *_: ([0], np.array([-1])))),
+            "action -1",
+        ),
+    ],
+)
+def test_what_a_users_hook_makes_of_a_step_is_checked(variant, hook, message):
+    model = small(variant)
+    with pytest.raises(ValueError, match=message):
+        model.learn(40, hook)
+    assert model.replay_buffer.size() == 14

@@ -34,7 +34,8 @@ class Schedules:
         if (initial, final, fraction) != self._linear_settings:
             self._linear_settings = initial, final, fraction
             model.exploration_schedule = self._built["exploration_schedule"] = LinearSchedule(initial, final, fraction)
-        return model.exploration_schedule(1 - _progress(model)) if fraction > 0 else final
+        progress = 1 - (1 - _progress(model))  # rounded as in SB3's schedule, which takes the share that remains
+        return final if progress > fraction or not fraction else initial + progress * (final - initial) / fraction
 
     @staticmethod
     def beta(model: Any) -> float:
@@ -43,4 +44,4 @@ class Schedules:
 
 def _progress(model: Any) -> float:
     """From 0 to 1 over the run that began the schedules. Continuing that run does not stretch them."""
-    return model.num_timesteps / max(model._schedule_steps, 1)
+    return model.num_timesteps / (model._schedule_steps or 1)

@@ -133,8 +133,8 @@ class VanillaDQN(DQN, OffPolicyBase):
             return
         self._configure_replay()
         learner, loss, updates = self.learner, LOSSES[self.loss], []
-        engine, beta = learner.ready(), self._schedules.beta(self)
-        self._update_learning_rate(self.policy.optimizer)
+        engine, beta = learner.ready(), self._schedules.beta(self) if self.prioritized_replay else 1.0
+        self._update_learning_rate(learner.policy.optimizer)
         if not self._is_collecting:
             gradient_steps, batch_size = as_count("gradient_steps", gradient_steps), as_count("batch_size", batch_size)
             period = updates_a_target(self.target_update_interval, self.n_envs, self.train_freq, self.gradient_steps)  # type: ignore[arg-type]
@@ -144,24 +144,24 @@ class VanillaDQN(DQN, OffPolicyBase):
             updates.append(learner.step(batch, targets, loss, self.max_grad_norm))
             if positions is not None:
                 self.replay_buffer.priorities.update(positions, engine.to_numpy(updates[-1].priority))
-            if not self._is_collecting:
-                learner.tick(self._n_updates + len(updates), period, self.tau)
+            if not self._is_collecting and (self._n_updates + len(updates)) % period == 0:
+                engine.update_target(self.tau)
         self._record(learner.statistics(updates), beta)
 
     def _record(self, statistics: np.ndarray, beta: float) -> None:
         self._n_updates += len(statistics)
         self.update_statistics = statistics
-        logger, means = self.logger, (statistics[0] if len(statistics) == 1 else statistics.mean(0)).tolist()
+        record, means = self._logger.record, (statistics[0] if len(statistics) == 1 else statistics.mean(0)).tolist()
         if not math.isfinite(sum(means)):
             raise DivergenceError(
                 f"Learning has diverged by step {self.num_timesteps}: the Q-values or the loss are no longer finite. "
                 "Try a lower learning_rate, a max_grad_norm, or smaller rewards and observations."
             )
-        logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        record("train/n_updates", self._n_updates, "tensorboard")
         for key, mean in zip(_LOG_KEYS, means, strict=True):
-            logger.record(key, mean)
+            record(key, mean)
         if self.prioritized_replay:
-            logger.record("train/prioritized_replay_beta", beta)
+            record("train/prioritized_replay_beta", beta)
 
     def learn(
         self: SelfDQN,
@@ -253,20 +253,27 @@ class VanillaDQN(DQN, OffPolicyBase):
     def _on_step(self) -> None:
         self._n_calls += 1
         self._is_collecting = True  # also in a loop of the user's own
-        self.learner.tick(self._n_calls, steps_a_target(self.target_update_interval, self.n_envs), self.tau)
+        if self._n_calls % steps_a_target(self.target_update_interval, self.n_envs) == 0:
+            self.engine.update_target(self.tau)
         self._update_exploration_rate()
 
     def _update_exploration_rate(self) -> None:
-        self.exploration_rate = self._schedules.epsilon(self)
-        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+        self.exploration_rate = rate = self._schedules.epsilon(self)
+        self._logger.record("rollout/exploration_rate", rate)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the envs, and the same counted from 0 for the replay."""
-        actions = self.learner.actions
+        learner = self.learner
+        actions, stream = learner.actions, self._streams["exploration"]
         if self.num_timesteps < learning_starts:
-            indices = actions.random(n_envs, self._streams["exploration"])
+            indices = actions.random(n_envs, stream)
+            return actions.to_env(indices), indices
+        if self._collector.watch.is_plain:
+            indices = actions.epsilon_greedy(
+                lambda: actions.greedy(learner.q_values(self._last_obs)), self.exploration_rate, n_envs, stream
+            )
             return actions.to_env(indices), indices
         self._acting = "exploration"
         try:

@@ -10,6 +10,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling.actions import ACTION_KINDS
@@ -53,6 +54,12 @@ class OffPolicyBase(OffPolicyAlgorithm):
         # SB3's own would mark the last transition as terminal under `optimize_memory_usage`.
         base = BaseAlgorithm if isinstance(self.replay_buffer, CompactReplayBuffer) else OffPolicyAlgorithm
         return base._setup_learn(self, *args, **kwargs)
+
+    def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
+        rate = self.lr_schedule(self._current_progress_remaining)  # SB3's asks the schedule twice
+        self._logger.record("train/learning_rate", rate)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            update_learning_rate(optimizer, rate)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout can overshoot, and a linear learning rate would then turn negative.

@@ -27,6 +27,24 @@ def picks_its_own_actions(policy: Any) -> bool:
     return is_overridden(policy.predict) or is_overridden(policy._predict) or is_overridden(policy.q_net._predict)
 
 
+_STEP_HOOKS = ("predict", "_sample_action", "_store_transition")
+
+
+class StepWatch:
+    """Tells, in the time that an env step can spare, whether any of the user's code takes part in it."""
+
+    is_plain = False
+    _seen: Any = None
+
+    def look(self, model: Any) -> None:
+        policy, buffer = model.policy, model.replay_buffer
+        # Replacing an object's method gives it one more attribute.
+        seen = policy, buffer, len(model.__dict__), len(policy.__dict__), len(buffer.__dict__)
+        if seen != self._seen:
+            hooks = [policy.obs_to_tensor, buffer.add, *(getattr(model, name) for name in _STEP_HOOKS)]
+            self._seen, self.is_plain = seen, not (picks_its_own_actions(policy) or any(map(is_overridden, hooks)))
+
+
 def as_batch(policy: Any, observation: Any) -> tuple[Any, bool]:
     """The policy's ``obs_to_tensor`` in NumPy: the observation with a batch axis, and whether it came with one."""
     if not is_overridden(policy.obs_to_tensor):

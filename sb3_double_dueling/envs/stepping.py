@@ -23,8 +23,8 @@ def raw_observations(observations: Any, normalizer: VecNormalize | None) -> Any:
 
 def with_final_observations(observations: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> Any:
     """Raw observations, with an ended episode's last one in place of the next episode's first."""
-    result = observations
-    for env, done in enumerate(dones.tolist()):
+    result, ended = observations, dones.tolist()
+    for env, done in enumerate(ended) if any(ended) else ():
         if done and (final := _final_observation(infos[env])) is not None:
             result = copy_observations(observations) if result is observations else result
             if isinstance(result, dict):

@@ -133,28 +133,44 @@ class CompactReplayBuffer(NStepReplayBuffer):
         extras: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         """Store a transition for each env, or raise ValueError and store nothing. Actions count from 0."""
-        slot, n_envs, obs, next_obs = self.pos, self.n_envs, self._parts(obs), self._parts(next_obs)
+        n_envs, obs, next_obs = self.n_envs, dict(self._parts(obs)), dict(self._parts(next_obs))
         action, reward = _shaped(action, self.actions.shape[1:]), _checked(reward, (n_envs,), np.float32, "reward")
         done = _checked(done, (n_envs,), np.float32, "done")
         self._action_kind.check(action)
-        rows = []
         for key, storage in self._storages.items():
             form = storage.observations.shape[1:], storage.observations.dtype
-            pair = _checked(obs[key], *form, "observation"), _checked(next_obs[key], *form, "next observation")
-            rows.append((storage, pair))
+            obs[key] = _checked(obs[key], *form, "observation")
+            next_obs[key] = _checked(next_obs[key], *form, "next observation")
+        self.add_checked(self._whole(obs), self._whole(next_obs), action, reward, done, infos, extras)
+
+    def add_checked(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict],
+        extras: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        """``add`` for arrays that are known to be sound, with a row for each env."""
+        slot, n_envs, continues = self.pos, self.n_envs, self.continues
         if extras or self.extras:
             self._add_extras(extras or {})
-        self.continues[slot - 1] = self._trajectories_open
-        for storage, pair in rows:
+        continues[slot - 1] = self._trajectories_open
+        for key, storage in self._storages.items():
+            pair = (obs[key], next_obs[key]) if self._is_dict else (obs, next_obs)
+            if pair[0].ndim != storage.observations.ndim - 1:  # a Discrete observation has no axis of its own
+                pair = pair[0][:, None], pair[1][:, None]
             for env in storage.add(slot, *pair):
-                self.continues[slot - 1, env] = False
-        self.continues[slot] = False
+                continues[slot - 1, env] = False
+        continues[slot] = False
         self._trajectories_open = True
-        self.actions[slot] = action
+        self.actions[slot] = action.reshape(n_envs, -1)
         self.rewards[slot], self.dones[slot] = reward, done
         if self.handle_timeout_termination:
             for env, info in enumerate(infos):
-                self.timeouts[slot, env : env + 1] = info.get("TimeLimit.truncated", False)
+                self.timeouts[slot, env] = 1.0 if info.get("TimeLimit.truncated") else 0.0
         if self.priorities is not None:
             self.priorities.add(slot * n_envs, n_envs)
         self.pos = (slot + 1) % self.buffer_size
@@ -205,10 +221,10 @@ class CompactReplayBuffer(NStepReplayBuffer):
 
     def draw(self, uniforms: np.ndarray, env: VecNormalize | None, beta: float) -> tuple[Batch, np.ndarray]:
         """A transition for each random number in [0, 1), and the positions that ``priorities.update`` takes."""
-        if self.size() == 0:
+        if (size := self.size()) == 0:
             raise ValueError("The replay buffer is empty.")
         if self.priorities is None:
-            positions, weights = (uniforms * (self.size() * self.n_envs)).astype(np.int64), None
+            positions, weights = (uniforms * float(size * self.n_envs)).astype(np.int64), None
         else:
             positions, weights = self.priorities.draw(uniforms, beta)
         return self._gather(positions, weights, env)[0], positions
@@ -221,20 +237,28 @@ class CompactReplayBuffer(NStepReplayBuffer):
         window, discounts = np.zeros((2, count, self.n_steps), np.float32), np.empty(count, np.float32)
         ends, ring = np.empty(count, np.int64), (self.rewards, self.dones, self.timeouts, self.continues)
         _window_kernel()(positions, *ring, float(self.gamma), window, ends, discounts)
-        rewards = self._normalize_reward(window[0], env)
-        returns = rewards[:, 0] if self.n_steps == 1 else np.einsum("ij,ij->i", rewards, window[1])
-        current, following = {}, {}
-        for key, storage in self._storages.items():
-            current[key], following[key] = storage.take(positions, ends)
-        observations, next_observations = self._whole(current), self._whole(following)
+        if env is not None:
+            window[0] = self._normalize_reward(window[0], env)
+        returns = window[0, :, 0] if self.n_steps == 1 else np.einsum("ij,ij->i", window[0], window[1])
+        observations: Any = {}
+        next_observations: Any = {}
+        if self._is_dict:
+            for key, storage in self._storages.items():
+                observations[key], next_observations[key] = storage.take(positions, ends)
+        else:
+            observations, next_observations = self._storages[""].take(positions, ends)
         if env is not None:
             observations, next_observations = (env.normalize_obs(observations), env.normalize_obs(next_observations))
-        actions = self.actions.reshape(-1, *self.action_space.shape).take(positions, 0)  # type: ignore[misc]
-        extras = {
-            name: column.reshape(-1, *column.shape[2:]).take(ends if name.startswith("next_") else positions, 0)
+        shape = self.action_space.shape
+        actions = self.actions.reshape(-1, *shape).take(positions, 0) if shape else self.actions.take(positions)
+        extras = self._take_extras(positions, ends) if self.extras else None
+        return Batch(observations, actions, returns, next_observations, discounts, weights, extras), ends
+
+    def _take_extras(self, starts: np.ndarray, ends: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            name: column.reshape(-1, *column.shape[2:]).take(ends if name.startswith("next_") else starts, 0)
             for name, column in self.extras.items()
         }
-        return Batch(observations, actions, returns, next_observations, discounts, weights, extras or None), ends
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """A uniform sample in SB3's form, from NumPy's global generator. Training does not use that one."""
