@@ -17,6 +17,12 @@ def add_algorithms() -> None:
     ALGOS.update({name: variant.algorithm for name, variant in VARIANTS.items()})
 
 
+def _sample_params(*arguments: Any) -> dict[str, Any]:
+    from sb3_double_dueling.zoo.search import sample_params
+
+    return sample_params(*arguments)
+
+
 def register() -> None:
     """Make the four variants known to rl-zoo3, leaving its own algorithms as they are.
 
@@ -28,7 +34,7 @@ def register() -> None:
 
     add_algorithms()
     for name in VARIANTS:
-        HYPERPARAMS_SAMPLER.setdefault(name, HYPERPARAMS_SAMPLER["dqn"])
+        HYPERPARAMS_SAMPLER.setdefault(name, _sample_params)
         HYPERPARAMS_CONVERTER.setdefault(name, HYPERPARAMS_CONVERTER["dqn"])
 
     zoo_init = ExperimentManager.__init__
