@@ -110,6 +110,37 @@ def test_no_number_is_given_when_no_state_is_usable(gamma, env):
     assert (result.n_states, result.n_left_out) == (0, env.unwrapped.total_steps)
 
 
+@settings(max_examples=20)
+@given(error=st.sampled_from([-3, 0, 5]), limit=st.integers(2, 40), gamma=st.sampled_from([0.5, 0.9, 0.99]))
+def test_an_env_that_truncates_itself_shows_the_stated_share_of_a_known_error(error, limit, gamma):
+    model = dqn_that_predicts(1 / (1 - gamma) + error, gamma)
+    result = measure_overestimation(model, [vec(Corridor(own_limit=limit))], 2)
+    assert result.seen_share == pytest.approx(np.mean([1 - gamma**k for k in range(1, limit)]))
+    assert result.seen_overestimation == pytest.approx(error * result.seen_share, abs=1e-4)
+
+
+def test_a_true_q_shows_no_error_where_some_episodes_end_and_others_are_cut():
+    class Risky(Corridor):
+        def step(self, action):
+            observation, reward, _, truncated, info = super().step(action)
+            terminated = self.np_random.random() < 0.2
+            return observation, reward, terminated, truncated and not terminated, info
+
+    for error in (0, 2):
+        model = dqn_that_predicts(1 / (1 - 0.99 * 0.8) + error, 0.99)
+        result = measure_overestimation(model, [vec(Risky(own_limit=6)) for _ in range(20)], 1500)
+        assert result.n_states == 0 and 0.3 < result.seen_share < 0.7
+        assert result.seen_overestimation == pytest.approx(error * result.seen_share, abs=0.15)
+
+
+def test_the_callback_says_how_to_measure_the_rest_and_that_works():
+    model = dqn_that_predicts(12, 0.9)
+    with pytest.warns(UserWarning, match="switch off eval_env's own time limit"):
+        model.learn(4, callback=OverestimationCallback(Corridor(own_limit=20)))
+    model.learn(4, callback=(callback := OverestimationCallback(TimeLimit(Corridor(), 20))))
+    assert callback.history[0].overestimation == pytest.approx(2, abs=0.1)
+
+
 def test_an_env_that_never_ends():
     with pytest.warns(UserWarning, match="had not ended after 74 steps"):
         result = measure_overestimation(dqn_that_predicts(10, 0.9), [vec(Corridor())], 1, max_steps=30)
@@ -242,7 +273,7 @@ def test_csv_and_logger_and_a_continued_run(tmp_path):
     model.num_timesteps = 60  # as after loading a checkpoint
     continued = callback()
     model.learn(60, callback=continued, reset_num_timesteps=False)
-    assert continued.history == [(step, 3, 1.25, 1.75, 2, 0) for step in (40, 80, 120)]
+    assert continued.history == [(step, 3, 1.25, 1.75, 2, 0, 1.75, 1) for step in (40, 80, 120)]
     assert pd.read_csv(tmp_path / "o.csv").to_numpy().tolist() == [list(row) for row in continued.history]
 
 

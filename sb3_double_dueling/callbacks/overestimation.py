@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -23,11 +24,12 @@ from sb3_double_dueling.envs.episodes import (
     play_episodes,
     q_function_of,
 )
-from sb3_double_dueling.storage.files import warn_if_unwritten
+from sb3_double_dueling.storage.files import atomic_write, warn_if_unwritten
 
 NEGLIGIBLE_DISCOUNT = 0.01
 # Half an hour of Atari, whose own limit this is.
 DEFAULT_MAX_STEPS = 27_000
+_FIRST_HEADER = b"timesteps,predicted_q,true_return,overestimation,n_states,n_left_out\n"
 
 
 class Overestimation(NamedTuple):
@@ -40,6 +42,9 @@ class Overestimation(NamedTuple):
     :param overestimation: The first less the second
     :param n_states: How many states the means are over
     :param n_left_out: How many were too near a time limit that could not be lifted
+    :param seen_overestimation: What Q promised for the steps up to the time limit, less what they paid. It takes
+        no step beyond the limit, so it is there when the three values are not
+    :param seen_share: How much of an error that all states share would show in that, from 0 to 1
     """
 
     timesteps: int
@@ -48,6 +53,8 @@ class Overestimation(NamedTuple):
     overestimation: float
     n_states: int
     n_left_out: int
+    seen_overestimation: float
+    seen_share: float
 
 
 def measure_overestimation(
@@ -92,10 +99,26 @@ def measure_overestimation(
     earliest_cut = min((len(episode.rewards) for episode in cut), default=None)
     usable = limit if earliest_cut is None else int(np.clip(earliest_cut - horizon + 1, 0, limit))
     predicted = np.concatenate([episode.max_q[:usable] for episode in episodes])
-    obtained = np.concatenate([_discounted_returns(episode, gamma)[:usable] for episode in episodes])
+    obtained = np.concatenate([_returns(episode, gamma)[:usable, 0] for episode in episodes])
     n_left_out = sum(min(len(episode.rewards), limit) for episode in episodes) - len(predicted)
     q, true_return = (float(predicted.mean()), float(obtained.mean())) if usable else (math.nan, math.nan)
-    return Overestimation(model.num_timesteps, q, true_return, q - true_return, len(predicted), n_left_out)
+    seen = _seen(episodes, gamma, None if earliest_cut is None else earliest_cut - 1, limit)
+    return Overestimation(model.num_timesteps, q, true_return, q - true_return, len(predicted), n_left_out, *seen)
+
+
+def _seen(episodes: list[Episode], gamma: float, end: int | None, limit: int) -> tuple[float, float]:
+    """
+    The overestimation and its share, over the first ``end`` steps of every episode.
+
+    For k steps to go, Q promises Q(now) - gamma^k Q(then). If Q is right, that is their mean discounted reward.
+    """
+    errors, shares = [], []
+    for episode in episodes:
+        returns, discounts = _returns(episode, gamma, end).T
+        later = episode.max_q[len(returns)] if len(returns) < len(episode.max_q) else 0.0
+        errors += (episode.max_q[: len(returns)] - discounts * later - returns)[:limit].tolist()
+        shares += (1 - discounts)[:limit].tolist()
+    return (float(np.mean(errors)), float(np.mean(shares))) if errors else (math.nan, math.nan)
 
 
 def _horizon(gamma: float) -> float:
@@ -105,12 +128,14 @@ def _horizon(gamma: float) -> float:
     return 1 if gamma <= 0 else math.floor(math.log(NEGLIGIBLE_DISCOUNT) / math.log(gamma)) + 1
 
 
-def _discounted_returns(episode: Episode, gamma: float) -> list[float]:
-    returns, future = [], 0.0
-    for reward, terminal in zip(reversed(episode.rewards), reversed(episode.terminals), strict=True):
-        future = reward if terminal else reward + gamma * future
-        returns.append(future)
-    return returns[::-1]
+def _returns(episode: Episode, gamma: float, end: int | None = None) -> np.ndarray:
+    """For each of the first ``end`` states, the discounted rewards up to there, and the discount on what follows."""
+    rewards, terminals = episode.rewards[:end], episode.terminals[:end]
+    rows, future, discount = [], 0.0, float(len(rewards) < len(episode.rewards))
+    for reward, terminal in zip(reversed(rewards), reversed(terminals), strict=True):
+        future, discount = (reward, 0.0) if terminal else (reward + gamma * future, gamma * discount)
+        rows.append((future, discount))
+    return np.reshape(rows[::-1], (-1, 2))
 
 
 @contextmanager
@@ -134,7 +159,8 @@ class OverestimationCallback(BaseCallback):
 
     Both are in the units that the agent trains on. The agent's own Q never stands in for the return:
     episodes roll on past a time limit until the discount is below 1%, and where the env does not
-    allow that, the states too near the cut are left out and counted. Training is not affected.
+    allow that, the states too near the cut are left out and counted. ``seen_overestimation`` then
+    has what can be measured without them. Training is not affected.
 
     The results are in ``history``, in the SB3 logger under ``overestimation/``, and in the CSV.
 
@@ -196,6 +222,7 @@ class OverestimationCallback(BaseCallback):
             raise ValueError(f"eval_env's observations do not fit the model: wrap both envs alike. {error}") from error
 
     def _on_training_start(self) -> None:
+        _add_seen_columns(self.csv_path)
         self._log.start(self.csv_path, self.model)
         rows = (map(_number, row.split(",")) for row in self._log.rows())
         self.history = [Overestimation(*row) for row in rows]  # type: ignore[arg-type]
@@ -227,6 +254,13 @@ class OverestimationCallback(BaseCallback):
             max_steps=self.max_steps,
             on_step=self._on_evaluation_step,
         )
+        if not result.n_states:
+            warnings.warn(
+                "The env cut its episodes too soon for any state's whole return to be known, so only "
+                "seen_overestimation is measured. For the rest, switch off eval_env's own time limit, "
+                "and wrap it in Gymnasium's TimeLimit, which the measurement can lengthen.",
+                stacklevel=1,
+            )
         self.history.append(result)
         self._log.append(",".join(map(str, result)) + "\n")
         self._log.flush()
@@ -235,6 +269,18 @@ class OverestimationCallback(BaseCallback):
         self.logger.record("time/total_timesteps", result.timesteps, exclude="tensorboard")
         with warn_if_unwritten("SB3's log"):
             self.logger.dump(result.timesteps)
+
+
+def _add_seen_columns(csv_path: str | os.PathLike[str] | None) -> None:
+    """Bring a file of version 0.1.0 up to date, so that its run can go on."""
+    if csv_path is None or not os.path.isfile(csv_path):
+        return
+    with open(csv_path, "rb") as file:
+        if file.read(len(_FIRST_HEADER)) != _FIRST_HEADER:
+            return
+        rows = file.read().replace(b"\n", b",nan,nan\n")
+    with atomic_write(csv_path) as new:
+        new.write(",".join(Overestimation._fields).encode() + b"\n" + rows)
 
 
 def _base_envs(env: VecEnv) -> set[int]:
