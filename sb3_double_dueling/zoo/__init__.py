@@ -17,10 +17,10 @@ def add_algorithms() -> None:
     ALGOS.update({name: variant.algorithm for name, variant in VARIANTS.items()})
 
 
-def _sample_params(*arguments: Any) -> dict[str, Any]:
+def _sample_params(*args: Any, **kwargs: Any) -> dict[str, Any]:
     from sb3_double_dueling.zoo.search import sample_params
 
-    return sample_params(*arguments)
+    return sample_params(*args, **kwargs)
 
 
 def register() -> None:
