@@ -48,12 +48,13 @@ class Networks:
         return tuple(map(self._head.q_values, self.online_and_target(observations)))
 
     def td_target(self, batch: Batch, *, selector: Array, evaluator: Array) -> Array:
-        """``learning_rule.td_target`` for this model's head and actions."""
+        """``learning_rule.td_target`` for this model's head and actions, over the legal ones."""
         return td_target(
             batch.rewards,
             batch.discounts,
             selector=selector,
             evaluator=evaluator,
+            mask=batch.next_action_mask,
             head=self._head,
             actions=self._actions,
         )

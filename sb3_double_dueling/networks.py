@@ -1,6 +1,7 @@
 """The Q-networks: SB3's single stream with any head and actions, and the dueling network."""
 
 import math
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as stock
 from torch import nn
 
-from sb3_double_dueling.actions import actions_for
+from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, actions_for
 from sb3_double_dueling.learning_rule.heads import SCALAR, Head
 
 
@@ -71,13 +72,14 @@ class QNetwork(stock.QNetwork):
         *args: Any,
         layer_norm: bool = False,
         head: Head = SCALAR,
+        max_joint_actions: int = MAX_JOINT_ACTIONS,
         **kwargs: Any,
     ) -> None:
-        actions = actions_for(action_space)
+        actions = actions_for(action_space, max_joint_actions)
         n_outputs = actions.n_outputs * math.prod(head.shape)
         super().__init__(observation_space, spaces.Discrete(n_outputs), *args, **kwargs)
         self.action_space, self.action_kind, self.output_head = action_space, actions, head
-        self.layer_norm = layer_norm
+        self.layer_norm, self.max_joint_actions = layer_norm, max_joint_actions
         self._offset_observations = has_offset(self.observation_space)
         if layer_norm:
             self.q_net = self._make_mlp(self.features_dim, self.net_arch, n_outputs)
@@ -108,7 +110,8 @@ class QNetwork(stock.QNetwork):
         return self.action_kind.to_env(self.action_kind.greedy(self(observation)))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm, "head": self.output_head}
+        own = {"layer_norm": self.layer_norm, "head": self.output_head, "max_joint_actions": self.max_joint_actions}
+        return super()._get_constructor_parameters() | own
 
 
 class _ScaleGradient(th.autograd.Function):
@@ -148,7 +151,10 @@ class DuelingQNetwork(QNetwork):
             features = _ScaleGradient.apply(features, self.trunk_gradient_scale)
         # In float32 under autocast too, where adding V would round the advantages away.
         value, advantages = (self._by_action(net(features).float()) for net in (self.value_net, self.advantage_net))
-        return value, advantages - advantages.mean(dim=1, keepdim=True)
+        return value, self._centered(advantages)
+
+    def _centered(self, advantages: th.Tensor) -> th.Tensor:
+        return advantages - advantages.mean(dim=1, keepdim=True)
 
     def outputs(self, obs: PyTorchObs) -> th.Tensor:
         value, advantages = self.value_and_advantages(obs)
@@ -157,3 +163,16 @@ class DuelingQNetwork(QNetwork):
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = {"stream_arch": self.stream_arch, "trunk_gradient_scale": self.trunk_gradient_scale}
         return super()._get_constructor_parameters() | own
+
+
+class BranchingQNetwork(DuelingQNetwork):
+    """One V, and advantages that have a mean of 0 for each part of the action (Tavakoli, Pardo and Kormushev 2018)."""
+
+    def _centered(self, advantages: th.Tensor) -> th.Tensor:
+        runs = [(len(list(parts)), size) for size, parts in groupby(self.action_kind.sizes.tolist())]
+        pieces, first = [], 0
+        for n_parts, size in runs:  # neighbours of one size go together
+            piece = advantages[:, first : first + n_parts * size].unflatten(1, (n_parts, size))
+            pieces.append((piece - piece.mean(dim=2, keepdim=True)).flatten(1, 2))
+            first += n_parts * size
+        return th.cat(pieces, dim=1)

@@ -11,17 +11,25 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as stock
 from torch import nn
 
+from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, BranchingActions, actions_for
 from sb3_double_dueling.learning_rule.heads import SCALAR, Head
-from sb3_double_dueling.networks import DuelingQNetwork, NatureConvolutions, QNetwork, has_offset, with_wide_counts
+from sb3_double_dueling.networks import (
+    BranchingQNetwork,
+    DuelingQNetwork,
+    NatureConvolutions,
+    QNetwork,
+    has_offset,
+    with_wide_counts,
+)
 
 #: A LayerNorm hides the scale of the features before it, so nothing keeps them from shrinking. From torch's small
 #: initial weights, a few hundred updates can switch off every unit of the last convolution for good.
 _CONVOLUTION_GAIN = 4
-_POLICY_KEYWORDS = ("init_std", "stream_arch", "trunk_gradient_scale")
+_POLICY_KEYWORDS = ("init_std", "stream_arch", "trunk_gradient_scale", "max_joint_actions")
 
 
 class MlpPolicy(stock.DQNPolicy):
-    """SB3's ``MlpPolicy``, for any head, and for discrete spaces of any start and dtype.
+    """SB3's ``MlpPolicy``, for any head and actions, and for discrete spaces of any start and dtype.
 
     :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
     :param init_std: draw the weights from a normal distribution of this scale, cut at twice that, and zero the biases
@@ -29,14 +37,13 @@ class MlpPolicy(stock.DQNPolicy):
     :param trunk_gradient_scale: factor on the gradient that two streams send into the trunk; one stream ignores it
     """
 
-    _network_class: type[QNetwork] = QNetwork
-
     def __init__(
         self,
         observation_space: spaces.Space,
         *args: Any,
         layer_norm: bool = False,
         head: Head = SCALAR,
+        max_joint_actions: int = MAX_JOINT_ACTIONS,
         init_std: float | None = None,
         stream_arch: list[int] | None = None,
         trunk_gradient_scale: float = 1.0,
@@ -47,14 +54,19 @@ class MlpPolicy(stock.DQNPolicy):
         self.layer_norm, self.init_std = layer_norm, init_std
         self._network_options: dict[str, Any] = {"layer_norm": layer_norm} | ({} if head == SCALAR else {"head": head})
         self.stream_arch, self.trunk_gradient_scale = stream_arch, trunk_gradient_scale
+        self.max_joint_actions = max_joint_actions
         super().__init__(with_wide_counts(observation_space), *args, **kwargs)
+
+    @property
+    def _network_class(self) -> type[QNetwork]:
+        return QNetwork
 
     def _streams(self) -> dict[str, Any]:
         return {"net_arch": [*self.net_arch, *(self.stream_arch or [])]}
 
     def make_q_net(self) -> QNetwork:
         arguments = self._update_features_extractor(self.net_args, features_extractor=None) | self._streams()
-        network = self._network_class(**arguments, **self._network_options)
+        network = self._network_class(**arguments, **self._network_options, max_joint_actions=self.max_joint_actions)
         self._initialize(network)
         return network.to(self.device)
 
@@ -119,7 +131,11 @@ class DuelingMlpPolicy(MlpPolicy):
     """A dueling network: a value stream and an advantage stream, on a trunk that ``net_arch`` sizes."""
 
     q_net: DuelingQNetwork
-    _network_class = DuelingQNetwork
+
+    @property
+    def _network_class(self) -> type[QNetwork]:
+        branches = isinstance(actions_for(self.action_space, self.max_joint_actions), BranchingActions)
+        return BranchingQNetwork if branches else DuelingQNetwork
 
     def _streams(self) -> dict[str, Any]:
         return {"stream_arch": self.stream_arch, "trunk_gradient_scale": self.trunk_gradient_scale}
@@ -170,6 +186,8 @@ def choose_policy(model: Any) -> type[stock.DQNPolicy]:
             f"{type(model).__name__} needs a dueling policy, and {chosen.__name__} has a single stream. "
             "Subclass DuelingMlpPolicy, DuelingCnnPolicy or DuelingMultiInputPolicy instead."
         )
+    if not isinstance(actions, spaces.Discrete) and not issubclass(chosen, base):
+        raise ValueError(f"The actions {actions} need a policy from sb3_double_dueling, not {chosen.__name__}.")
     if (model.layer_norm or model.head != "scalar") and not issubclass(chosen, base):
         raise ValueError(f"`{keywords[0]}` needs a policy from sb3_double_dueling, not {chosen.__name__}.")
     return chosen

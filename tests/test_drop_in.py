@@ -141,7 +141,7 @@ def test_zero_means_no_learning(options):
 
 
 def test_an_unsupported_action_space_raises_sb3s_error():
-    with pytest.raises(AssertionError, match="only supports"):
+    with pytest.raises(AssertionError, match=r"only supports.*SAC.*DiscretizeAction"):
         DoubleDQN("MlpPolicy", "Pendulum-v1")
 
 

@@ -36,6 +36,7 @@ BAD_OPTIONS = [
     ("precision", "fp16"),
     ("engine", "fast"),
     ("head", "two"),
+    ("use_masking", "yes"),
     ("prioritized_replay", "no"),
     ("prioritized_replay_beta", 2),
     ("policy_kwargs", {"net_arch": [64, 0]}),

@@ -1,11 +1,10 @@
-"""Updates outside ``learn``, masks, extra columns, and the manual's recipes for a new head and a new kind of action."""
+"""Updates outside ``learn``, masks, extra columns, and the manual's recipe for a new head."""
 
 import copy
 import io
 import pickle
 from dataclasses import dataclass
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -13,12 +12,10 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.callbacks import CallbackList
-from stable_baselines3.common.utils import LinearSchedule
 from toys import ENGINES, VECTOR, Each, NoiseEnv, scripted, small, weights
 
 from sb3_double_dueling import CompactReplayBuffer, DoubleDQN, DuelingDoubleDQN
-from sb3_double_dueling.actions import ACTION_KINDS, Actions, DiscreteActions
-from sb3_double_dueling.common.arrays import library
+from sb3_double_dueling.actions import DiscreteActions
 from sb3_double_dueling.learning_rule import HEADS, Head, td_target
 
 
@@ -129,48 +126,3 @@ def test_a_new_head_is_a_class_and_a_line(variant, engine, monkeypatch):
     np.testing.assert_allclose(variant.load(file).predict_q(states.numpy()), expected, atol=1e-5)
     with pytest.raises(ValueError, match="n_members=4"):
         variant.load(file, n_members=3)
-
-
-class PairOfSwitches(Actions):
-    """``MultiBinary(2)``, with an output for each of its four actions."""
-
-    def __init__(self, space):
-        super().__init__(space, sizes=[2, 2], n_outputs=4)
-        self._joint = DiscreteActions(spaces.Discrete(4))
-
-    def _apart(self, joint):
-        return library(joint).stack([joint // 2, joint % 2], 1)
-
-    def greedy(self, q_values, mask=None):
-        return self._apart(self._joint.greedy(q_values, mask))
-
-    def random(self, count, stream, mask=None):
-        return self._apart(self._joint.random(count, stream, mask))
-
-    def take(self, outputs, indices):
-        return self._joint.take(outputs, 2 * indices[:, 0] + indices[:, 1])
-
-    def spread(self, gradient, indices):
-        return self._joint.spread(gradient, 2 * indices[:, 0] + indices[:, 1])
-
-
-class Switches(gym.Env):
-    observation_space, action_space = spaces.Discrete(1), spaces.MultiBinary(2)
-
-    def reset(self, *, seed=None, options=None):
-        return 0, {}
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        return 0, float(action.tolist() == [1, 0]), False, False, {}
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("variant", [DoubleDQN, DuelingDoubleDQN])
-def test_a_new_kind_of_action_is_a_class_and_a_line(variant, engine, monkeypatch):
-    monkeypatch.setitem(ACTION_KINDS, spaces.MultiBinary, PairOfSwitches)
-    options = {"gamma": 0.5, "learning_rate": LinearSchedule(0.01, 0, 1), "exploration_final_eps": 0.9}
-    small(variant, Switches(), engine=engine, train_freq=2, **options).learn(600).save(file := io.BytesIO())
-    model = variant.load(file)
-    np.testing.assert_allclose(model.predict_q(0), [1, 1, 2, 1], atol=0.02)
-    assert model.predict(0, deterministic=True)[0].tolist() == model.policy.predict(0)[0].tolist() == [1, 0]

@@ -36,7 +36,7 @@ class NoiseEnv(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action)
-        self.actions.append(int(action))
+        self.actions.append(np.asarray(action).tolist())
         self.age += 1
         return (
             self.observe(),

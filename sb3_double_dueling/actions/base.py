@@ -1,29 +1,41 @@
 """What every kind of action space provides, and the epsilon-greedy choice that they share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from sb3_double_dueling.common.arrays import Array
+from sb3_double_dueling.common.arrays import Array, library
+
+_MINUS_INFINITY = np.array(-math.inf, np.float32)
+
+
+def only_legal(values: Array, mask: Array | None) -> Array:
+    """Minus infinity where the mask is false. That is for choosing, and must never enter a target or a mean."""
+    if mask is None:
+        return values
+    return np.where(mask, values, _MINUS_INFINITY) if isinstance(values, np.ndarray) else values.where(mask, -math.inf)
 
 
 class Actions(ABC):
     """An *index* is an action counted from 0, as the replay stores it.
 
     The network's *outputs* have the shape ``(batch, n_outputs, ...)``, where the last axes are the head's. A *mask* has
-    the shape ``(batch, n_outputs)``, and is true where an output may be chosen. ``greedy``, ``take`` and ``spread``
-    work on NumPy arrays and on tensors.
+    the shape ``(batch, mask_size)``: the choices of each part of an action, end to end, true where they are legal.
+    ``greedy``, ``take``, ``spread`` and ``log_sum_exp`` work on NumPy arrays and on tensors.
 
-    :param sizes: how many values each part of an action has, in the space's shape
+    :param sizes: how many choices each part of an action has
     """
 
     def __init__(self, space: Any, sizes: Any, n_outputs: int) -> None:
         self.space, self.n_outputs = space, n_outputs
         self._start = np.asarray(getattr(space, "start", 0), np.int64)
         self.has_offset = bool(self._start.any())
-        self._ranges = [range(size) for size in np.ravel(sizes)]
+        self.sizes = np.ravel(sizes).astype(np.int64)
+        self._ranges = [range(size) for size in self.sizes]
+        self._firsts, self.mask_size = np.cumsum(self.sizes) - self.sizes, int(self.sizes.sum())
 
     @abstractmethod
     def greedy(self, q_values: Array, mask: Array | None = None) -> Array:
@@ -40,6 +52,14 @@ class Actions(ABC):
     @abstractmethod
     def spread(self, gradient: Array, indices: Array) -> Array:
         """From a derivative in what ``take`` gave to the derivative in all of the outputs."""
+
+    def log_sum_exp(self, q_values: Array, mask: Array | None = None) -> tuple[Array, Array]:
+        """The log of the sum of exp(Q) over each row's legal actions, and its derivative in ``q_values``."""
+        module, legal = library(q_values), only_legal(q_values, mask)
+        highest = module.amax(legal, 1)
+        weights = module.exp(legal - highest[:, None])
+        totals = weights.sum(1)
+        return highest + module.log(totals), weights / totals[:, None]
 
     def epsilon_greedy(
         self,
@@ -68,6 +88,47 @@ class Actions(ABC):
 
     def from_env(self, actions: Any) -> np.ndarray:
         return np.asarray(actions, np.int64) - self._start if self.has_offset else np.asarray(actions)
+
+    def as_mask(self, values: Any, count: int, source: str) -> np.ndarray:
+        """``count`` masks as users give them: booleans, or 0 and 1, whole or as a sequence for each part."""
+        try:
+            given = np.asarray(values)
+        except ValueError:  # parts of different sizes
+            given = np.concatenate(
+                [np.hstack(part) if isinstance(part, tuple | list) else part for part in values], None
+            )
+        mask = given.astype(bool)
+        if mask.shape != (count, self.mask_size):
+            if mask.size != count * self.mask_size or (count > 1 and mask.ndim > 1 and len(mask) != count):
+                each = "action" if len(self.sizes) == 1 else "choice of each part, end to end"
+                rows = f" for each of {count} observations" if count > 1 else ""
+                raise ValueError(
+                    f"{source} has the shape {given.shape}, and {self.space} needs a mask of length {self.mask_size}"
+                    f"{rows}, with an entry for each {each}."
+                )
+            mask = mask.reshape(count, -1)
+        if mask.tobytes() != given.tobytes() and (wrong := given.ravel() != mask.ravel()).any():
+            raise ValueError(
+                f"{source} holds {given.ravel()[wrong][0]}. A mask has 1 or True for a legal action, and else 0."
+            )
+        return mask
+
+    def live_mask(self, values: Any, count: int, source: str) -> np.ndarray:
+        """``as_mask`` for states in which an action must be chosen."""
+        mask = self.as_mask(values, count, source)
+        is_one_row = count == 1 and len(self._ranges) == 1  # the common case, in a tenth of the time
+        if not (1 in mask.tobytes() if is_one_row else self.has_legal(mask).all()):
+            raise ValueError(
+                f"{source} leaves no legal action for observation {self.has_legal(mask).argmin()} of {count}. "
+                "End the episode there, or add an action that passes."
+            )
+        return mask
+
+    def has_legal(self, mask: np.ndarray) -> Array:
+        return np.logical_or.reduceat(mask, self._firsts, 1).all(1)
+
+    def are_legal(self, indices: np.ndarray, mask: np.ndarray) -> Array:
+        return np.take_along_axis(mask, indices.reshape(len(mask), -1) + self._firsts, 1).all(1)
 
     def check(self, indices: np.ndarray) -> None:
         """:param indices: of shape ``(batch, parts)``"""

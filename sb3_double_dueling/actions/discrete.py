@@ -1,13 +1,12 @@
 """One action out of n, with an output for each."""
 
-import math
 from functools import lru_cache
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_double_dueling.actions.base import Actions
-from sb3_double_dueling.common.arrays import Array, library
+from sb3_double_dueling.actions.base import Actions, only_legal
+from sb3_double_dueling.common.arrays import Array
 
 _row_numbers = lru_cache(4)(np.arange)
 
@@ -18,7 +17,7 @@ class DiscreteActions(Actions):
 
     @staticmethod
     def greedy(q_values: Array, mask: Array | None = None) -> Array:
-        return (q_values if mask is None else library(q_values).where(mask, q_values, -math.inf)).argmax(1)
+        return (q_values if mask is None else only_legal(q_values, mask)).argmax(1)
 
     def random(self, count: int, stream: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:
         if mask is not None:

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
+from sb3_double_dueling.actions import MAX_JOINT_ACTIONS
 from sb3_double_dueling.common.counts import as_count, is_number
 from sb3_double_dueling.engines import ENGINES
 from sb3_double_dueling.engines.torch_engine import has_bf16
@@ -25,6 +27,7 @@ _COUNTS = {
     "gradient_steps": -1,
     "n_steps": 1,
     "target_update_interval": 1,
+    "max_joint_actions": 1,
 }
 _SHARES = (
     "gamma",
@@ -43,12 +46,14 @@ def head_options() -> dict[str, Any]:
 
 def network_defaults() -> dict[str, Any]:
     """The options that shape the network, and so cannot change once it is built."""
-    return {"layer_norm": False, "head": "scalar"} | head_options()
+    return {"layer_norm": False, "head": "scalar", "max_joint_actions": MAX_JOINT_ACTIONS} | head_options()
 
 
 def network_options(model: Any) -> dict[str, Any]:
     """What those add to ``policy_kwargs``."""
     added: dict[str, Any] = {"layer_norm": True} if model.layer_norm else {}
+    if not isinstance(model.action_space, spaces.Discrete):
+        added["max_joint_actions"] = model.max_joint_actions
     if model.head != "scalar":
         head = HEADS[model.head]
         added["head"] = head(**{field.name: getattr(model, field.name) for field in dataclasses.fields(head)})
@@ -77,6 +82,7 @@ def check_options(model: Any) -> None:
     for name in ("layer_norm", "prioritized_replay"):
         _require(model, name, "True or False", lambda x: isinstance(x, bool | np.bool_))
     for name, allowed, test in (
+        ("use_masking", "True, False or None", lambda x: x is None or isinstance(x, bool | np.bool_)),
         ("exploration_fraction", "a number of 0 or more", lambda x: is_number(x) and x >= 0),
         ("exploration_decay", "None or in (0, 1]", lambda x: x is None or (is_number(x) and 0 < x <= 1)),
         ("max_grad_norm", "a number above 0, or None for no clipping", lambda x: x is None or (is_number(x) and x > 0)),

@@ -18,7 +18,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_double_dueling.actions import actions_for
+from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, actions_for
 from sb3_double_dueling.algorithms import options
 from sb3_double_dueling.algorithms.schedules import Schedules
 from sb3_double_dueling.collector import Collector
@@ -28,10 +28,12 @@ from sb3_double_dueling.compat import buffers, loading
 from sb3_double_dueling.compat.base import OffPolicyBase
 from sb3_double_dueling.compat.overrides import as_batch, picks_its_own_actions
 from sb3_double_dueling.engines import Engine, EngineRequest
+from sb3_double_dueling.envs import masks
 from sb3_double_dueling.learner import STATISTICS, DivergenceError, Learner, Networks, steps_a_target, updates_a_target
 from sb3_double_dueling.learning_rule import LOSSES
 from sb3_double_dueling.policies import choose_policy
 from sb3_double_dueling.replay import Batch, CompactReplayBuffer, memory
+from sb3_double_dueling.replay.batch import MASK, NEXT_MASK
 from sb3_double_dueling.replay.sampling import draw_batches
 from sb3_double_dueling.storage import saved_files
 from sb3_double_dueling.storage.saved_files import File
@@ -54,6 +56,10 @@ class VanillaDQN(DQN, OffPolicyBase):
     :param prioritized_replay: sample transitions in proportion to their TD error
     :param prioritized_replay_alpha: the exponent on priorities; 0 is uniform
     :param prioritized_replay_beta: the first exponent on importance weights, which rises to 1 over the run
+    :param use_masking: True takes action masks from wherever the env gives them, and False ignores them. None uses
+        a mask that is in the observation
+    :param max_joint_actions: up to this many combinations of a ``MultiDiscrete`` or ``MultiBinary`` action each get
+        an output. With more, the network branches
     :param head: what the network gives for each action; ``"scalar"`` is its Q-value
     :param precision: ``"fp32"``, or ``"bf16"`` for the network's passes; weights and targets stay float32
     :param engine: ``"dense"``, ``"torch"``, or ``"auto"`` for the dense engine where it can run
@@ -76,6 +82,8 @@ class VanillaDQN(DQN, OffPolicyBase):
         prioritized_replay: bool = False,
         prioritized_replay_alpha: float = 0.6,
         prioritized_replay_beta: float = 0.4,
+        use_masking: bool | None = None,
+        max_joint_actions: int = MAX_JOINT_ACTIONS,
         head: str = "scalar",
         precision: str = "fp32",
         engine: str = "auto",
@@ -88,6 +96,8 @@ class VanillaDQN(DQN, OffPolicyBase):
         self.prioritized_replay = prioritized_replay
         self.prioritized_replay_alpha = prioritized_replay_alpha
         self.prioritized_replay_beta = prioritized_replay_beta
+        self.use_masking = use_masking
+        self.max_joint_actions = max_joint_actions
         self.head = head
         self.precision = precision
         self.engine = engine
@@ -140,6 +150,8 @@ class VanillaDQN(DQN, OffPolicyBase):
             period = updates_a_target(self.target_update_interval, self.n_envs, self.train_freq, self.gradient_steps)  # type: ignore[arg-type]
         source = self._streams["replay"], engine.adopt_batch, self._vec_normalize_env, self.gamma, beta
         for batch, positions in draw_batches(self.replay_buffer, gradient_steps, batch_size, *source):
+            if self._space_has_masks and self.masks_are_observed:
+                batch = self._with_observed_masks(batch)
             targets = learner.targets(self.compute_target, batch)
             updates.append(learner.step(batch, targets, loss, self.max_grad_norm))
             if positions is not None:
@@ -147,6 +159,11 @@ class VanillaDQN(DQN, OffPolicyBase):
             if not self._is_collecting and (self._n_updates + len(updates)) % period == 0:
                 engine.update_target(self.tau)
         self._record(learner.statistics(updates), beta)
+
+    def _with_observed_masks(self, batch: Batch) -> Batch:
+        actions, pairs = self.learner.actions, ((MASK, batch.observations), (NEXT_MASK, batch.next_observations))
+        found = {name: masks.from_observations(observations, actions) != 0 for name, observations in pairs}
+        return batch._replace(extras=(batch.extras or {}) | found)
 
     def _record(self, statistics: np.ndarray, beta: float) -> None:
         self._n_updates += len(statistics)
@@ -220,6 +237,8 @@ class VanillaDQN(DQN, OffPolicyBase):
         options.check_options(self)
         options.check_precision(self.precision, self.device)
         self._configure_replay()
+        if MASK in getattr(self.replay_buffer, "extras", ()) and self.replay_buffer.size() and not self.use_masking:
+            raise ValueError("The replay holds masks. Set use_masking=True, or empty it with `replay_buffer.reset()`.")
         if self.engine.name != "dense":
             self.learner.choose_engine()  # what stood in the dense engine's way may be gone
         self.engine.warm_up()
@@ -265,19 +284,28 @@ class VanillaDQN(DQN, OffPolicyBase):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the envs, and the same counted from 0 for the replay."""
-        learner = self.learner
-        actions, stream = learner.actions, self._streams["exploration"]
+        learner, reader = self.learner, self._collector.masks
+        actions, stream, mask = (
+            learner.actions,
+            self._streams["exploration"],
+            None if reader is None else reader.current,
+        )
         if self.num_timesteps < learning_starts:
-            indices = actions.random(n_envs, stream)
+            indices = actions.random(n_envs, stream, mask)
             return actions.to_env(indices), indices
         if self._collector.watch.is_plain:
             indices = actions.epsilon_greedy(
-                lambda: actions.greedy(learner.q_values(self._last_obs)), self.exploration_rate, n_envs, stream
+                lambda: actions.greedy(learner.q_values(self._last_obs), mask),
+                self.exploration_rate,
+                n_envs,
+                stream,
+                mask,
             )
             return actions.to_env(indices), indices
         self._acting = "exploration"
+        given: Any = {} if reader is None or reader.are_observed else {"action_masks": mask}
         try:
-            chosen = self.predict(self._last_obs, deterministic=False)[0]
+            chosen = self.predict(self._last_obs, deterministic=False, **given)[0]
         finally:
             self._acting = "evaluation"
         return chosen, actions.from_env(chosen)
@@ -288,23 +316,32 @@ class VanillaDQN(DQN, OffPolicyBase):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As in SB3, but each observation explores on its own, and training's random streams are left alone."""
+        """As in SB3, but each observation explores on its own, and training's random streams are left alone.
+
+        :param action_masks: as in sb3-contrib: for each observation, True where an action is legal
+        """
         learner = self.learner
         actions, (observations, is_batch) = learner.actions, as_batch(self.policy, observation)
+        count = n_samples(observations)
+        mask = masks.for_predict(self, observations, action_masks, count)
 
         def greedy() -> np.ndarray:
             nonlocal state
             if not picks_its_own_actions(self.policy):
-                return actions.greedy(learner.q_values(observations))
+                return actions.greedy(learner.q_values(observations), mask)
             chosen, state = self.policy.predict(observation, state, episode_start, deterministic)
-            return actions.from_env(chosen.reshape(-1, *actions.space.shape))
+            indices = actions.from_env(chosen.reshape(-1, *actions.space.shape))
+            if mask is not None and (illegal := ~actions.are_legal(indices, mask)).any():
+                indices[illegal] = actions.greedy(learner.q_values(observations), mask)[illegal]
+            return indices
 
         if deterministic:
             indices = greedy()
         else:
             stream = self._streams[self._acting]
-            indices = actions.epsilon_greedy(greedy, self.exploration_rate, n_samples(observations), stream)
+            indices = actions.epsilon_greedy(greedy, self.exploration_rate, count, stream, mask)
         chosen = actions.to_env(indices)
         return (chosen if is_batch else chosen.squeeze(0)), state
 
@@ -313,6 +350,15 @@ class VanillaDQN(DQN, OffPolicyBase):
         observations, is_batch = as_batch(self.policy, observation)
         q_values = self.learner.q_values(observations)
         return q_values if is_batch else q_values[0]
+
+    @property
+    def obeys_masks(self) -> bool:
+        return self._space_has_masks if self.use_masking is None else bool(self.use_masking)
+
+    @property
+    def masks_are_observed(self) -> bool:
+        """Whether the model obeys an ``action_mask`` in its observations, and so needs no other."""
+        return self._space_has_masks and self.obeys_masks
 
     # Building
 
@@ -326,7 +372,8 @@ class VanillaDQN(DQN, OffPolicyBase):
             or learner.actions.space is not self.action_space
             or learner.request != request
         ):
-            learner = self._learner = Learner(self.policy, actions_for(self.action_space), EngineRequest(*request))
+            actions = actions_for(self.action_space, self.max_joint_actions)
+            learner = self._learner = Learner(self.policy, actions, EngineRequest(*request))
         return learner
 
     @property
@@ -346,6 +393,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         self.format_version, self.variant = saved_files.MODEL_FORMAT_VERSION, type(self).__name__
         self.policy_kwargs = self.policy_kwargs | options.network_options(self)
         self.policy_class = choose_policy(self)
+        self._space_has_masks = masks.is_in_observation(self.observation_space)
         self._replay_class_given = self.replay_buffer_class is not None
         if self._picks_device and (gpu := get_device("auto")).type != "cpu":
             buffer, self.device = self.replay_buffer, th.device("cpu")
@@ -378,6 +426,8 @@ class VanillaDQN(DQN, OffPolicyBase):
             buffer.prioritize(self.prioritized_replay_alpha if self.prioritized_replay else None)
         if self.prioritized_replay and not buffers.is_compact(buffer):
             raise ValueError(f"`prioritized_replay` needs the default replay buffer, not {type(buffer).__name__}.")
+        if self.use_masking and not self._space_has_masks:
+            buffers.require_masks(buffer)
         self._obstacle = buffers.obstacle_to_dense(buffer)
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -388,7 +438,7 @@ class VanillaDQN(DQN, OffPolicyBase):
     # Saving and loading
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *_UNSAVED, "_obstacle"]
+        return [*super()._excluded_save_params(), *_UNSAVED, "_obstacle", "_space_has_masks"]
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """As in SB3, but a failed or killed save leaves the old file intact, and diverged weights are refused."""
@@ -430,7 +480,10 @@ class VanillaDQN(DQN, OffPolicyBase):
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
         """As in SB3. One of SB3's own buffers is converted, unless ``replay_buffer_class`` asks for it."""
-        self.replay_buffer = buffers.fitted_to(self, saved_files.read_replay(path), truncate_last_traj)
+        buffer = buffers.fitted_to(self, saved_files.read_replay(path), truncate_last_traj)
+        if self.use_masking and not self._space_has_masks:
+            buffers.require_masks(buffer)  # before it replaces the present one
+        self.replay_buffer = buffer
         self._configure_replay()
 
 

@@ -23,6 +23,7 @@ from sb3_double_dueling.envs.episodes import (
     normalized_as_in_training,
     play_episodes,
     q_function_of,
+    rules_of,
 )
 from sb3_double_dueling.storage.files import atomic_write, warn_if_unwritten
 
@@ -91,7 +92,7 @@ def measure_overestimation(
         for env in envs:
             stack.enter_context(normalized_as_in_training(model, env))
             limit = stack.enter_context(_time_limit_extended(env, roll_on if bootstraps else 0)) or max_steps
-        episodes = play_episodes(q_values, envs, n_episodes, seed=seed, max_steps=limit + roll_on)
+        episodes = play_episodes(q_values, envs, n_episodes, seed=seed, max_steps=limit + roll_on, **rules_of(model))
 
     # Steps too near a cut go from every episode. Keeping them from those that ended
     # in time would select states by their outcome.

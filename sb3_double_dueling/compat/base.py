@@ -13,7 +13,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_double_dueling.actions import ACTION_KINDS
+from sb3_double_dueling.actions import actions_for
 from sb3_double_dueling.envs.single import SingleVecEnv
 from sb3_double_dueling.replay import CompactReplayBuffer
 
@@ -24,8 +24,10 @@ class OffPolicyBase(OffPolicyAlgorithm):
     """``OffPolicyAlgorithm`` with this package's action spaces, default replay and ``VecEnv``."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs["supported_action_spaces"] = tuple(ACTION_KINDS)
+        kwargs["supported_action_spaces"] = None
         super().__init__(*args, **kwargs)
+        if self.env is not None:
+            actions_for(self.action_space)  # refuses with advice
         self._logger = Logger(None, [])  # for `train`, until `learn` or the user sets one
 
     @staticmethod

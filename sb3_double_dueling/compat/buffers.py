@@ -13,7 +13,7 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3_double_dueling.common.arrays import map_observations
 from sb3_double_dueling.compat.overrides import is_overridden
-from sb3_double_dueling.replay.batch import Batch
+from sb3_double_dueling.replay.batch import NEXT_MASK, Batch
 from sb3_double_dueling.replay.buffer import CompactReplayBuffer
 
 STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
@@ -32,6 +32,19 @@ def obstacle_to_dense(buffer: ReplayBuffer) -> str | None:
     """It might augment them, and the dense engine's convolutions take only bytes."""
     is_custom = type(buffer) not in STOCK_BUFFERS and not is_compact(buffer)
     return "images from a custom replay buffer" if is_custom and is_image_space(buffer.observation_space) else None
+
+
+def require_masks(buffer: Any) -> None:
+    if not is_compact(buffer):
+        raise ValueError(
+            f"{type(buffer).__name__} has no room for masks. Use the default replay buffer, put the mask in the "
+            "observation as 'action_mask', or set use_masking=False."
+        )
+    if NEXT_MASK not in buffer.extras and buffer.size():
+        raise ValueError(
+            "The replay was filled without masks, and use_masking=True needs them. "
+            "Empty it with `replay_buffer.reset()`, or set use_masking=False."
+        )
 
 
 def fitted_to(model: Any, buffer: ReplayBuffer, truncate_last_traj: bool) -> ReplayBuffer:

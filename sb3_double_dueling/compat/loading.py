@@ -40,9 +40,12 @@ def attributes_on_loading(saved: dict[str, Any], given: dict[str, Any], replaced
         attributes = {"replay_buffer_class": None, "replay_buffer_kwargs": options} | attributes
     if given.get("seed") is not None:
         attributes["_streams"] = {}
+    if "use_masking" not in saved:  # it learned without masks, whatever its observations hold
+        attributes.setdefault("use_masking", False)
     if "format_version" not in saved:
         attributes["_schedule_steps"] = saved.get("_total_timesteps", 0)
-    if saved.get("layer_norm") and "policy_kwargs" in given:
-        attributes["policy_kwargs"] = given["policy_kwargs"] | {"layer_norm": True}
+    if "policy_kwargs" in given:  # SB3 compares them with the saved ones, to which the model's options have added
+        added = saved["policy_kwargs"].keys() & {name for name, value in saved.items() if value}
+        attributes["policy_kwargs"] = {name: saved["policy_kwargs"][name] for name in added} | given["policy_kwargs"]
     assigned = saved.get("_assigned_schedules", [])
     return attributes | {"_assigned_schedules": [name for name in assigned if not SCHEDULE_SETTINGS[name] & replaced]}

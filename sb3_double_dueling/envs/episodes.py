@@ -14,7 +14,8 @@ from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_double_dueling.actions import actions_for
+from sb3_double_dueling.actions import Actions, actions_for
+from sb3_double_dueling.envs.masks import MaskReader, has_method, is_in_observation
 
 # A batch of observations -> Q-values, shaped (batch, actions).
 QFunction = Callable[[Any], np.ndarray]
@@ -33,7 +34,7 @@ class Episode:
     """
     One whole game, which on Atari spans several lives.
 
-    :param max_q: The highest Q-value at each state visited
+    :param max_q: The highest Q-value of a legal action at each state visited
     :param rewards: The reward of each step, as the env's outermost wrapper gave it
     :param terminals: Whether the return ends at each step (a lost life ends it, too)
     :param env_rewards: The env's own rewards, before any clipping or normalization. Their sum is the score.
@@ -79,6 +80,7 @@ class _Table:
 
     env: VecEnv
     observations: Any = None
+    masks: MaskReader | None = None
     games: dict[int, tuple[Episode, np.random.Generator]] = field(default_factory=dict)
 
 
@@ -90,6 +92,8 @@ def play_episodes(
     seed: int | Sequence[int],
     epsilon: float = 0.0,
     max_steps: float = STEP_CAP,
+    actions: Actions | None = None,
+    use_masking: bool | None = None,
 ) -> list[Episode]:
     """
     Play epsilon-greedy episodes, with one call of ``q_function`` for all the envs at each step.
@@ -103,15 +107,21 @@ def play_episodes(
     :param seed: Decides each episode's env seed and random actions
     :param epsilon: The probability of a uniformly random action
     :param max_steps: Stop an episode that has not ended after this many steps, with a warning
+    :param actions: What the Q-values stand for, if not the default for the envs. ``rules_of`` gives a model's
+    :param use_masking: Whether to take only legal actions. None does so if the envs have ``action_masks()``, or a
+        mask in their observations
     """
     episodes: list[Episode] = []
     seeds = np.random.SeedSequence(seed).spawn(n_episodes)
     tables = [_Table(env) for env in envs]
-    actions = actions_for(envs[0].action_space)
+    actions = actions or actions_for(envs[0].action_space)
+    if use_masking is None:
+        use_masking = is_in_observation(envs[0].observation_space) or has_method(envs[0])
     while True:
         for table in tables:
             if not table.games and len(episodes) < n_episodes:
                 episodes += _start_games(table, seeds[len(episodes) : len(episodes) + table.env.num_envs])
+                table.masks = MaskReader(table.env, actions, table.observations) if use_masking else None
         tables = [table for table in tables if table.games]
         if not tables:
             if any(episode.cut and not episode.truncated for episode in episodes):
@@ -120,15 +130,19 @@ def play_episodes(
                 )
             return episodes
         q_values = q_function(_concatenate([table.observations for table in tables]))
-        greedy = actions.greedy(q_values)
+        masks = [table.masks.current for table in tables if table.masks is not None]
+        greedy = actions.greedy(q_values, np.concatenate(masks) if masks else None)
         max_q = actions.take(q_values, greedy).tolist()
         row = 0
         for table in tables:
             chosen = greedy[row : row + table.env.num_envs]
             for position, (_, rng) in table.games.items() if epsilon else ():
                 own = chosen[position : position + 1]
-                own[:] = actions.epsilon_greedy(own.copy, epsilon, 1, rng)
+                mask = None if table.masks is None else table.masks.current[position : position + 1]
+                own[:] = actions.epsilon_greedy(own.copy, epsilon, 1, rng, mask)
             table.observations, rewards, dones, infos = table.env.step(actions.to_env(chosen))
+            if table.masks is not None:
+                table.masks.step(table.observations, dones, infos)
             for position, (episode, _) in list(table.games.items()):
                 step = max_q[row + position], float(rewards[position]), bool(dones[position]), infos[position]
                 if episode.record(*step, max_steps):
@@ -151,6 +165,13 @@ def _concatenate(batches: list[Any]) -> Any:
     if isinstance(batches[0], dict):
         return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
     return np.concatenate(batches)
+
+
+def rules_of(model: Any) -> dict[str, Any]:
+    """The arguments with which ``play_episodes`` chooses actions as this model does in training."""
+    if not hasattr(model, "learner"):  # stock DQN and QR-DQN know no masks
+        return {"use_masking": False}
+    return {"actions": model.learner.actions, "use_masking": model.obeys_masks}
 
 
 def q_function_of(model: BaseAlgorithm) -> QFunction:

@@ -1,12 +1,19 @@
 """The ``VecEnv`` for a model that was handed one plain env."""
 
 from copy import deepcopy
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 _IMMUTABLE = {bool, int, float, str, np.bool_, np.int64, np.float32, np.float64}
+
+
+def _copied(value: Any) -> Any:
+    if type(value) in _IMMUTABLE:
+        return value
+    return value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else deepcopy(value)
 
 
 class SingleVecEnv(DummyVecEnv):
@@ -22,7 +29,10 @@ class SingleVecEnv(DummyVecEnv):
             info["terminal_observation"] = deepcopy(observation)
             observation, self.reset_infos[0] = env.reset()
         self._save_obs(0, observation)
-        info = info.copy() if _IMMUTABLE.issuperset(map(type, info.values())) else deepcopy(info)
+        if _IMMUTABLE.issuperset(map(type, info.values())):
+            info = info.copy()
+        else:
+            info = {key: _copied(value) for key, value in info.items()}
         return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), [info]
 
     def _obs_from_buf(self) -> VecEnvObs:

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from sb3_double_dueling.common.arrays import Array, map_observations
 
+#: The replay's extra columns for masks.
+MASK, NEXT_MASK = "action_mask", "next_action_mask"
+
 
 class Batch(NamedTuple):
     """Observations are arrays or dicts of arrays. Every array has a row for each transition."""
@@ -23,6 +26,16 @@ class Batch(NamedTuple):
     weights: Array | None = None
     #: The replay's extra columns, by name.
     extras: dict[str, Array] | None = None
+
+    @property
+    def action_mask(self) -> Array | None:
+        """Which actions were legal, or None without masks."""
+        return self.extras and self.extras.get(MASK)
+
+    @property
+    def next_action_mask(self) -> Array | None:
+        """Which actions are legal after the window. Where the discount is 0, it means nothing."""
+        return self.extras and self.extras.get(NEXT_MASK)
 
     def convert(self, function: Callable[[Any], Any]) -> "Batch":
         return Batch(*[None if field is None else map_observations(function, field) for field in self])

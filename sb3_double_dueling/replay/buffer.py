@@ -54,6 +54,8 @@ class CompactReplayBuffer(NStepReplayBuffer):
 
     #: The columns that ``add`` was given as ``extras``. A name that starts with ``next_`` is read at a window's end.
     extras: Mapping[str, np.ndarray] = MappingProxyType({})
+    #: The transitions that ``leave_out`` has named, once there are any.
+    _left_out: np.ndarray | None = None
 
     def __init__(
         self,
@@ -68,7 +70,9 @@ class CompactReplayBuffer(NStepReplayBuffer):
         gamma: float = 0.99,
     ) -> None:
         # The classes in between would allocate every observation twice.
-        BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs)
+        BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), observation_space, spaces.Discrete(1), device, n_envs)
+        # SB3 cannot count the parts of an action of several axes.
+        self.action_space, self.action_dim = action_space, math.prod(action_space.shape or ())
         self.format_version = FORMAT_VERSION
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
@@ -81,7 +85,7 @@ class CompactReplayBuffer(NStepReplayBuffer):
             key: make_storage((*rows, *shape), np.dtype(space.dtype))
             for (key, shape), space in zip(self._parts(self.obs_shape).items(), self._spaces(), strict=True)
         }
-        self.actions = np.zeros((*rows, math.prod(action_space.shape or ())), np.int64)
+        self.actions = np.zeros((*rows, self.action_dim), np.int64)
         self.rewards, self.dones, self.timeouts = (np.zeros(rows, np.float32) for _ in range(3))
         #: Whether the env's next slot holds the step that followed.
         self.continues = np.zeros(rows, bool)
@@ -137,6 +141,8 @@ class CompactReplayBuffer(NStepReplayBuffer):
         action, reward = _shaped(action, self.actions.shape[1:]), _checked(reward, (n_envs,), np.float32, "reward")
         done = _checked(done, (n_envs,), np.float32, "done")
         self._action_kind.check(action)
+        if extras and self.size() and extras.keys() == self.extras.keys():
+            extras = {name: _shaped(extras[name], column.shape[1:]) for name, column in self.extras.items()}
         for key, storage in self._storages.items():
             form = storage.observations.shape[1:], storage.observations.dtype
             obs[key] = _checked(obs[key], *form, "observation")
@@ -157,6 +163,8 @@ class CompactReplayBuffer(NStepReplayBuffer):
         slot, n_envs, continues = self.pos, self.n_envs, self.continues
         if extras or self.extras:
             self._add_extras(extras or {})
+        if self._left_out is not None:
+            self._left_out[slot] = False
         continues[slot - 1] = self._trajectories_open
         for key, storage in self._storages.items():
             pair = (obs[key], next_obs[key]) if self._is_dict else (obs, next_obs)
@@ -177,13 +185,21 @@ class CompactReplayBuffer(NStepReplayBuffer):
         self.full = self.full or self.pos == 0
 
     def _add_extras(self, extras: Mapping[str, np.ndarray]) -> None:
-        if not self.size():
+        if not (self.pos or self.full):
             self.extras = {name: np.zeros((self.buffer_size, *row.shape), row.dtype) for name, row in extras.items()}
         if extras.keys() != self.extras.keys():
             raise ValueError(f"The replay holds the columns {list(self.extras)}, and was given {list(extras)}.")
-        rows = [_shaped(extras[name], column.shape[1:]) for name, column in self.extras.items()]
-        for column, row in zip(self.extras.values(), rows, strict=True):
-            column[self.pos] = row
+        for name, column in self.extras.items():
+            column[self.pos] = extras[name]
+
+    def leave_out(self, env: int) -> None:
+        """Learn nothing from this env's latest transition, alone or in a window, since its target is unknown."""
+        if self._left_out is None:
+            self._left_out = np.zeros_like(self.continues)
+        slot = (self.pos - 1) % self.buffer_size
+        self._left_out[slot, env], self.continues[slot - 1, env] = True, False
+        if self.priorities is not None:
+            self.priorities.update(np.array([slot * self.n_envs + env]), np.zeros(1, np.float32))
 
     def end_trajectories(self) -> None:
         """What is added next does not go on from what was added last, even if the observations agree."""
@@ -227,6 +243,9 @@ class CompactReplayBuffer(NStepReplayBuffer):
             positions, weights = (uniforms * float(size * self.n_envs)).astype(np.int64), None
         else:
             positions, weights = self.priorities.draw(uniforms, beta)
+        if self._left_out is not None and len(kept := np.flatnonzero(~self._left_out.take(positions))):
+            rows = np.where(self._left_out.take(positions), np.resize(kept, len(positions)), np.arange(len(positions)))
+            positions, weights = positions[rows], None if weights is None else weights[rows]
         return self._gather(positions, weights, env)[0], positions
 
     def _gather(

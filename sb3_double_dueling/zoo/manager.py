@@ -15,6 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import ProgressBarCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_double_dueling.algorithms.options import network_defaults
 from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback
 from sb3_double_dueling.callbacks.overestimation import OverestimationCallback
@@ -22,11 +23,13 @@ from sb3_double_dueling.callbacks.target_q import TargetQCallback
 from sb3_double_dueling.common import shell
 from sb3_double_dueling.common.counts import as_count
 from sb3_double_dueling.envs.episodes import MAX_EPISODES
+from sb3_double_dueling.envs.masks import has_method, is_in_observation
 from sb3_double_dueling.storage.checkpoints import load_checkpoint
 from sb3_double_dueling.storage.files import atomic_write, remove_partial_files
 from sb3_double_dueling.zoo.evaluation import CappedEpisodes, EvalCallback, save_statistics
 from sb3_double_dueling.zoo.full_disk import keep_logger_from_raising, keep_monitors_from_raising
 from sb3_double_dueling.zoo.hyperparams import read_block, resolve_conf_file
+from sb3_double_dueling.zoo.masks import LendMasks, with_lending, without_lending
 from sb3_double_dueling.zoo.observations import policy_for
 from sb3_double_dueling.zoo.settings import MAX_ENVS, clean_settings, setting_defaults, without_empty
 
@@ -63,6 +66,8 @@ class VariantManager(ExperimentManager):
     _arguments: dict[str, Any]
     _checkpoint_options: dict[str, Any]
     _lock: FileLock | None = None
+    _use_masking: bool | None = None
+    _lends_masks = False
 
     @classmethod
     def adopt(cls, manager: Any, arguments: dict[str, Any]) -> None:
@@ -80,7 +85,8 @@ class VariantManager(ExperimentManager):
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         print(f"Loading hyperparameters from: {self.config}")
-        settings = self._read_settings() if self.recorded_settings is None else dict(self.recorded_settings)
+        settings = self._read_settings() if self.recorded_settings is None else without_lending(self.recorded_settings)
+        self._use_masking = settings.get("use_masking")
         if self.n_timesteps > 0:
             settings["n_timesteps"] = self.n_timesteps
         elif "n_timesteps" not in settings:
@@ -174,17 +180,30 @@ class VariantManager(ExperimentManager):
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         if self.resuming:  # A checkpoint that fails to load must not cost the monitor files.
             self.monitor_kwargs = {**self.monitor_kwargs, "override_existing": False}
-        wrapper = self.env_wrapper
-        # Atari games have a limit of their own, and a study caps the episodes that it plays itself.
-        if eval_env and (self.eval_freq > 0 or self.optimize_hyperparameters) and not self._is_atari:
+        wrapper, vec_wrapper = self.env_wrapper, self.vec_env_wrapper
+        # Atari games have a limit of their own and no masks, and a study plays its episodes itself.
+        evaluates = (self.eval_freq > 0 or self.optimize_hyperparameters) and not self._is_atari
+        if evaluates and eval_env:
             self.env_wrapper = lambda env: CappedEpisodes(env if wrapper is None else wrapper(env))
+
+        def lending(env: VecEnv) -> VecEnv:
+            env = env if vec_wrapper is None else vec_wrapper(env)
+            # On the training env too, since SB3 wants the two wrapped alike.
+            return LendMasks(env, lends=eval_env) if evaluates and self._passes_masks(env) else env
+
+        self.vec_env_wrapper = lending  # type: ignore[assignment]
         try:
             envs = super().create_envs(n_envs, eval_env, no_log)
         finally:
-            self.env_wrapper = wrapper
+            self.env_wrapper, self.vec_env_wrapper = wrapper, vec_wrapper
         if not (eval_env or no_log):
             keep_monitors_from_raising(envs)
         return envs
+
+    def _passes_masks(self, env: VecEnv) -> bool:
+        """Whether ``predict`` must be given masks. Unless the settings say otherwise, ``action_masks()`` is used."""
+        uses = has_method(env) if self._use_masking is None else self._use_masking
+        return uses and not is_in_observation(env.observation_space)
 
     def _preprocess_action_noise(
         self, hyperparams: dict[str, Any], saved_hyperparams: dict[str, Any], env: VecEnv
@@ -192,18 +211,22 @@ class VariantManager(ExperimentManager):
         # The zoo's one step that sees both the settings and the wrapped env.
         if "policy" not in hyperparams:
             hyperparams["policy"] = saved_hyperparams["policy"] = policy_for(env.observation_space)
+        self._lends_masks = self._passes_masks(env)
+        if self._lends_masks and self._use_masking is None:
+            hyperparams["use_masking"] = saved_hyperparams["use_masking"] = True
         return super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
 
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
         if self.resuming:
             return load_checkpoint(self.save_path, env, device=self.device)
-        hyperparams.pop("layer_norm", None)  # Like policy_kwargs, it belongs to the saved network.
+        for name in network_defaults():  # Like policy_kwargs, they belong to the saved network.
+            hyperparams.pop(name, None)
         return super()._load_pretrained_agent(hyperparams, env)
 
     def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
         if self.resuming or self.recorded_settings is not None:
             return
-        super()._save_config(saved_hyperparams)
+        super()._save_config(with_lending(saved_hyperparams) if self._lends_masks else saved_hyperparams)
         # config.yml and args.yml hold these, and `resume` may run from another folder.
         elsewhere = ("self", "args", "config", "hyperparams", "log_folder")
         arguments = {name: value for name, value in self._arguments.items() if name not in elsewhere}
