@@ -1,4 +1,6 @@
-"""``VanillaDQN`` and ``DoubleDQN`` against SB3's DQN on sizes, spaces and features that the engine was not tuned on.
+"""Speed-ups against SB3's DQN on many networks, sizes, spaces and features.
+
+The columns are ``VanillaDQN``, ``DoubleDQN``, and ``DoubleDQN`` with ``engine="torch"``.
 
 python benchmarks/shapes.py [WORD ...]   # only the rows whose name has one of the words
 """
@@ -14,13 +16,13 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from networks import NETWORKS
 from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from timing import EnvClock, interleave, speedup, thread_counts, torch_threads
 from torch import nn
@@ -31,7 +33,14 @@ from sb3_double_dueling.atari import make_native_atari_env
 CLOCK = EnvClock()
 SECONDS_A_ROUND = 0.25
 FOLDER = tempfile.TemporaryDirectory()
-OURS = (VanillaDQN, DoubleDQN)
+
+
+class OnTorch(DoubleDQN):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs, engine="torch")
+
+
+OURS = (VanillaDQN, DoubleDQN, OnTorch)
 
 
 class NoiseEnv(gym.Env):
@@ -46,17 +55,6 @@ class NoiseEnv(gym.Env):
 
     def step(self, action):
         return self.observation_space.sample(), self.np_random.normal(), self.np_random.random() < 0.01, False, {}
-
-
-class Extractor(BaseFeaturesExtractor):
-    def __init__(self, space):
-        super().__init__(space, 64)
-        first = nn.Conv2d(space.shape[0], 16, 5, 3) if len(space.shape) == 3 else nn.Identity()
-        self.layers = nn.Sequential(first, nn.ReLU(), nn.Flatten(), nn.LazyLinear(64), nn.ReLU())
-        self(th.zeros(1, *space.shape))
-
-    def forward(self, observations):
-        return self.layers(observations)
 
 
 def named(env_id):
@@ -158,6 +156,10 @@ FULL_REPLAY = {"steps": 20_000, "options": {"learning_starts": 20_000}}
 DEFAULT_REPLAY = {"steps": 20_000, "options": {"learning_starts": 20_000, "buffer_size": 1_000_000}}
 FULL_PONG = PONG | {"steps": 4000, "options": {"learning_starts": 4000, "buffer_size": 4000}}
 ROWS = {
+    name: learning(env=noise(space), policy="MultiInputPolicy", features_extractor_class=extractor, net_arch=[64])
+    for name, (space, extractor) in NETWORKS.items()
+}
+ROWS |= {
     "width 16, batch 8": learning(net_arch=[16, 16], batch_size=8),
     "width 128, batch 64": learning(net_arch=[128, 128], batch_size=64),
     "width 64, batch 1024": learning(batch_size=1024),
@@ -194,12 +196,8 @@ ROWS = {
     "AdamW": learning(optimizer_class=th.optim.AdamW),
     "RMSprop": learning(optimizer_class=th.optim.RMSprop),
     "SGD (torch engine)": learning(optimizer_class=th.optim.SGD),
-    "custom extractor (torch engine)": learning(features_extractor_class=Extractor),
     "noise images, 3x40x40": learning(env=noise(image(3, 40, 40)), policy="CnnPolicy"),
     "noise images, 12x84x84": learning(env=noise(image(12, 84, 84)), policy="CnnPolicy"),
-    "noise images, custom extractor (torch engine)": learning(
-        env=noise(image(3, 64, 64)), policy="CnnPolicy", features_extractor_class=Extractor
-    ),
     "predict 1 observation": repeating(predicting(1)),
     "predict 1,000 observations": repeating(predicting(1000)),
     "predict 1,000 noise images": repeating(predicting(1000), env=noise(image(4, 84, 84)), policy="CnnPolicy"),

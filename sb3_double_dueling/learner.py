@@ -89,17 +89,19 @@ class Learner:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engine": None, "_networks": None}  # they hold the addresses of this copy's weights
 
-    def choose_engine(self) -> Engine:
-        self._engine = engine = choose_engine(self._policy, self.request)
+    def choose_engine(self, outdated: Engine | None = None) -> Engine:
+        self._engine = engine = choose_engine(self._policy, self.request, outdated)
         self._networks = [Networks(engine, self.head, self.actions, tensors) for tensors in (False, True)]
         return engine
 
     def ready(self) -> Engine:
         """The engine, once it is sure to do what torch would do. Call this before a run of updates."""
-        return self._engine if self._engine is not None and self._engine.can_learn() else self.choose_engine()
+        engine = self._engine
+        return engine if engine is not None and engine.can_learn() else self.choose_engine(engine)
 
     def q_values(self, observations: Any) -> np.ndarray:
-        engine = self._engine if self._engine is not None and self._engine.can_act() else self.choose_engine()
+        if (engine := self._engine) is None or not engine.can_act():
+            engine = self.choose_engine(engine)
         return self.head.q_values(engine.predict(observations))
 
     def targets(self, compute_target: Callable[[Batch, Networks], Array], batch: Batch) -> Array:

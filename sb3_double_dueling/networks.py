@@ -125,6 +125,11 @@ class _ScaleGradient(th.autograd.Function):
         return gradient * ctx.scale, None
 
 
+@th.overrides.wrap_torch_function(lambda features, scale: (features,))  # so that a trace sees one call
+def scale_gradient(features: th.Tensor, scale: float) -> th.Tensor:
+    return _ScaleGradient.apply(features, scale)
+
+
 class DuelingQNetwork(QNetwork):
     """Q = V + A - mean(A), from two streams on a shared trunk (Wang et al. 2016).
 
@@ -148,7 +153,7 @@ class DuelingQNetwork(QNetwork):
         """V, of shape ``(batch, 1)``, and A less its mean over the actions. Their sum is Q."""
         features = self.trunk(self.extract_features(obs, self.features_extractor))
         if self.trunk_gradient_scale != 1 and self.training and features.requires_grad:
-            features = _ScaleGradient.apply(features, self.trunk_gradient_scale)
+            features = scale_gradient(features, self.trunk_gradient_scale)
         # In float32 under autocast too, where adding V would round the advantages away.
         value, advantages = (self._by_action(net(features).float()) for net in (self.value_net, self.advantage_net))
         return value, self._centered(advantages)

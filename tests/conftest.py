@@ -26,3 +26,8 @@ def one_torch_thread():
 def ctrl_c_interrupts():
     """Started as a background job, pytest inherits an ignored SIGINT, which the package leaves ignored."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    # A pass that fell back on torch would agree with torch, and prove nothing.
+    config.addinivalue_line("filterwarnings", "error:Torch runs batches:RuntimeWarning")

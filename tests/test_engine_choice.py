@@ -18,7 +18,7 @@ from toys import DICT, ENGINES, IMAGE, VARIANTS, VECTOR, Each, NoiseEnv, scripte
 from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN
 from sb3_double_dueling.algorithms import options
 from sb3_double_dueling.engines import torch_engine
-from sb3_double_dueling.engines.dense import passes
+from sb3_double_dueling.engines.dense import tape
 
 STATES = np.random.default_rng(0).uniform(-1, 1, (9, 5)).astype(np.float32)
 
@@ -36,9 +36,8 @@ OBSTACLES = {
     "pre-hook": lambda m: m.q_net.register_forward_pre_hook(lambda _, given: -given[0]),
     "target hook": lambda m: m.q_net_target.register_forward_hook(lambda _, __, out: out + 1),
     "gradient hook": lambda m: first_layer(m).weight.register_hook(lambda gradient: -gradient),
-    "frozen parameter": lambda m: first_layer(m).weight.requires_grad_(False),
     "replaced forward": lambda m: setattr(m.q_net.q_net[1], "forward", th.sin),
-    "another module": lambda m: m.q_net.q_net.__setitem__(1, nn.Softplus()),
+    "another module": lambda m: m.q_net.q_net.__setitem__(1, nn.LogSigmoid()),
     "optimizer option": lambda m: m.policy.optimizer.param_groups[0].update(maximize=True),
     "optimizer hook": lambda m: m.policy.optimizer.register_step_pre_hook(lambda optimizer, *_: optimizer.zero_grad()),
     "another optimizer": lambda m: setattr(m.policy, "optimizer", th.optim.SGD(m.q_net.parameters(), 0.1)),
@@ -51,6 +50,7 @@ EDITS = {
     "cleared state": lambda m: m.policy.optimizer.state.clear(),
     "new moment": lambda m: m.policy.optimizer.state[first_layer(m).bias].update(exp_avg=th.ones(64) / 100),
     "new activation": lambda m: m.q_net.q_net.__setitem__(1, nn.Tanh()),
+    "frozen parameter": lambda m: first_layer(m).weight.requires_grad_(False),
     "new betas": lambda m: m.policy.optimizer.param_groups[0].update(betas=(0.1, 0.5)),
 }
 
@@ -122,7 +122,7 @@ def test_any_number_of_observations_can_be_predicted(count):
 
 
 def test_threads_neither_mix_up_predictions_nor_change_training(monkeypatch):
-    monkeypatch.setattr(passes, "MULTIPLICATIONS_PER_THREAD", 1)
+    monkeypatch.setattr(tape, "WORK_PER_THREAD", 1)
     monkeypatch.setattr(th, "get_num_threads", lambda: 3)
     models = [scripted(DoubleDQN) for _ in range(4)]
     states = np.random.default_rng(0).normal(size=(300, 64, 5))
@@ -220,13 +220,15 @@ def test_gradients_can_be_read_after_zero_grad():
     assert all(parameter.grad.any() for parameter in model.q_net.parameters())
 
 
-def test_images_from_a_custom_buffer_go_to_torch():
+def test_a_custom_buffer_may_turn_images_into_floats():
     class Noisy(ReplayBuffer):
         def sample(self, *args, **kwargs):
             samples = super().sample(*args, **kwargs)
             return samples._replace(observations=samples.observations - 0.5)
 
-    assert "custom replay buffer" in small(env=NoiseEnv(IMAGE), replay_buffer_class=Noisy).learn(20).engine.reason
+    options = {"replay_buffer_class": Noisy, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-3}}}
+    dense, reference = (small(env=NoiseEnv(IMAGE), engine=engine, **options).learn(20) for engine in ENGINES)
+    np.testing.assert_allclose(weights(dense), weights(reference), atol=1e-5)
 
 
 def test_the_dense_engine_is_refused_with_the_reason_where_it_was_asked_for():

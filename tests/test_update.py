@@ -14,16 +14,7 @@ from torch import nn
 from toys import DICT, ENGINES, IMAGE, VARIANTS, VECTOR, scripted, weights
 
 from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, VanillaDQN, learning_rule
-from sb3_double_dueling.compat import buffers
-from sb3_double_dueling.engines.dense import passes
-
-
-@pytest.fixture(autouse=True, scope="module")
-def scripted_buffers_give_bytes():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buffers, "obstacle_to_dense", lambda _: None)
-        yield
-
+from sb3_double_dueling.engines.dense import tape
 
 ACTIVATIONS = [nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU]
 SPACES = [
@@ -161,7 +152,7 @@ def test_engines_agree(data, variant, space, network, optimizer, batch_size):
     }
     with pytest.MonkeyPatch.context() as patch:
         threads = data.draw(st.integers(1, 3))
-        patch.setattr(passes, "MULTIPLICATIONS_PER_THREAD", 1)
+        patch.setattr(tape, "WORK_PER_THREAD", 1)
         patch.setattr(th, "get_num_threads", lambda: threads)
         assert_same_training(*(scripted(variant, engine=engine, **options) for engine in ENGINES), batch_size)
 
@@ -178,7 +169,7 @@ def test_engines_agree(data, variant, space, network, optimizer, batch_size):
     ],
 )
 def test_engines_agree_on_images_and_threads(variant, shape, batch_size, threads, options, monkeypatch):
-    monkeypatch.setattr(passes, "MULTIPLICATIONS_PER_THREAD", 1)
+    monkeypatch.setattr(tape, "WORK_PER_THREAD", 1)
     monkeypatch.setattr(th, "get_num_threads", lambda: threads)
     space = spaces.Box(0, 255, shape, np.uint8) if len(shape) == 3 else VECTOR
     options = options | {"space": space, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-3}}}

@@ -365,7 +365,7 @@ class VanillaDQN(DQN, OffPolicyBase):
     @property
     def learner(self) -> Learner:
         """The learner for the policy, actions and engine that the model has now."""
-        learner, request = self._learner, (vars(self)["engine"], self.precision, self._obstacle)
+        learner, request = self._learner, (vars(self)["engine"], self.precision)
         if (
             learner is None
             or learner.policy is not self.policy
@@ -428,7 +428,6 @@ class VanillaDQN(DQN, OffPolicyBase):
             raise ValueError(f"`prioritized_replay` needs the default replay buffer, not {type(buffer).__name__}.")
         if self.use_masking and not self._space_has_masks:
             buffers.require_masks(buffer)
-        self._obstacle = buffers.obstacle_to_dense(buffer)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -438,7 +437,7 @@ class VanillaDQN(DQN, OffPolicyBase):
     # Saving and loading
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *_UNSAVED, "_obstacle", "_space_has_masks"]
+        return [*super()._excluded_save_params(), *_UNSAVED, "_space_has_masks"]
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """As in SB3, but a failed or killed save leaves the old file intact, and diverged weights are refused."""

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from sb3_double_dueling.common.interrupts import uninterrupted
 
 with uninterrupted():
-    from numba import __version__, config, njit
+    from numba import __version__, config, njit, types
     from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 IS_DISABLED: bool = config.DISABLE_JIT  # type: ignore[attr-defined]
@@ -22,6 +23,14 @@ _NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": 
 
 #: For functions that only compiled code calls. Leaving out their wrappers shortens the compilation.
 kernel: Callable[[Callable[..., Any]], Any] = uninterrupted()(njit(**_OPTIONS | _NO_WRAPPERS))
+_loaded: list[Any] = []
+
+
+def _digest(folder: Path) -> str:
+    """Of the modules in a folder, and of the kernels that any of them may call."""
+    shared = Path(__file__).parents[1] / "engines/dense/kernels"
+    sources = [Path(__file__), *sorted({*folder.glob("*.py"), *shared.glob("*.py")})]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + __version__.encode()).hexdigest()[:16]
 
 
 class _Cache(FunctionCache):
@@ -29,11 +38,13 @@ class _Cache(FunctionCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        sources = [Path(__file__), *sorted(Path(function.__code__.co_filename).parent.glob("*.py"))]
-        digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + __version__.encode()).hexdigest()[:16]
+        digest = _digest(Path(function.__code__.co_filename).parent)
         # In the files' names, since Numba writes an index before the code: after a failed write it would load old code.
         assert isinstance(self._cache_file, IndexDataCacheFile)
         self._cache_file = IndexDataCacheFile(self.cache_path, f"{self._impl.filename_base}-{digest}", digest)
+
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        return sig, codegen.magic_tuple()  # Numba's own changes in every process if a closure holds a kernel
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba's own would first load the whole compiler, which takes as long as a short run.
@@ -58,3 +69,15 @@ def entry_point(function: Callable[..., Any], **options: Any) -> Any:
         with suppress(RuntimeError):  # neither place is writable
             compiled._cache = _Cache(function)
     return compiled
+
+
+@cache
+def address_of(function: Any) -> int:
+    """A kernel whose arguments are all int64, as a C function. Only those that are asked for are compiled."""
+    compiled, signature = entry_point(function.py_func, no_cpython_wrapper=True), (types.int64,)
+    signature *= function.py_func.__code__.co_argcount
+    with uninterrupted():
+        compiled.compile(signature)
+    result = compiled.overloads[signature]
+    _loaded.append(result)
+    return result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)

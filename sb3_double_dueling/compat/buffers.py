@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
@@ -26,12 +25,6 @@ def is_compact(buffer: Any) -> bool:
     return type(buffer) is CompactReplayBuffer or (
         isinstance(buffer, CompactReplayBuffer) and not any(map(is_overridden, (buffer.sample, buffer._get_samples)))
     )
-
-
-def obstacle_to_dense(buffer: ReplayBuffer) -> str | None:
-    """It might augment them, and the dense engine's convolutions take only bytes."""
-    is_custom = type(buffer) not in STOCK_BUFFERS and not is_compact(buffer)
-    return "images from a custom replay buffer" if is_custom and is_image_space(buffer.observation_space) else None
 
 
 def require_masks(buffer: Any) -> None:

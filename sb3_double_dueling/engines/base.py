@@ -8,12 +8,23 @@ import numpy as np
 from sb3_double_dueling.common.arrays import Array
 
 
+class Unsupported(Exception):
+    """Says what the dense engine cannot reproduce."""
+
+
+def require(condition: Any, obstacle: str) -> None:
+    if not condition:
+        raise Unsupported(obstacle)
+
+
 class Engine(ABC):
     """Apart from ``predict``, the methods take and return the engine's own kind of array."""
 
     name: ClassVar[str]
     #: Why the dense engine is not used.
     reason: str | None = None
+    #: How many passes the dense engine has made, and how many engines in a row before it were short-lived.
+    n_passes = n_short_lives = 0
 
     @abstractmethod
     def can_act(self) -> bool:

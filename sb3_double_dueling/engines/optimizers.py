@@ -11,14 +11,15 @@ from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
 #: The running averages in each parameter's state.
 _AVERAGES = {Adam: ("exp_avg", "exp_avg_sq"), AdamW: ("exp_avg", "exp_avg_sq"), RMSprop: ("square_avg",)}
-_REPRODUCED = {"params", "param_names", "lr", "betas", "alpha", "eps", "weight_decay", "decoupled_weight_decay"}
+#: What ``step_settings`` reads.
+SETTINGS = {"lr", "betas", "alpha", "eps", "weight_decay", "decoupled_weight_decay"}
 #: These choose among torch's implementations of the same step.
 _IRRELEVANT = {"foreach", "fused"}
-_KNOWN = _REPRODUCED | _IRRELEVANT
+_KNOWN = {"params", "param_names"} | SETTINGS | _IRRELEVANT
 
 
 def is_plain(optimizer: Optimizer, parameters: list[th.nn.Parameter]) -> bool:
-    """Whether it is one of the three, on exactly these parameters, with no hook and no other option on."""
+    """Whether it is one of the three, training exactly these parameters, with no hook and no other option on."""
     if type(optimizer) not in _AVERAGES or len(optimizer.param_groups) != 1:
         return False
     group = optimizer.param_groups[0]
@@ -26,22 +27,26 @@ def is_plain(optimizer: Optimizer, parameters: list[th.nn.Parameter]) -> bool:
         "step" not in vars(optimizer)
         and not _may_have_hooks(optimizer)
         and not any(map(group.get, group.keys() - _KNOWN))
-        and [*map(id, group["params"])] == [*map(id, parameters)]
+        and [id(each) for each in group["params"] if each.requires_grad] == [*map(id, parameters)]
     )
 
 
-def _may_have_hooks(optimizer: Optimizer) -> bool:
+def hook_tables(optimizer: Optimizer) -> list[dict]:
     module = sys.modules[Optimizer.__module__]
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
+
+
+def _may_have_hooks(optimizer: Optimizer) -> bool:
     try:
-        own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        return bool(own or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
+        return any(hook_tables(optimizer))
     except AttributeError:  # a later torch has other names for them
         return True
 
 
-def state_of(optimizer: Optimizer) -> dict[th.Tensor, dict[str, th.Tensor]]:
+def state_of(optimizer: Optimizer, parameters: list) -> dict[th.Tensor, dict[str, th.Tensor]]:
     """Each parameter's step count and averages, created as the first step would, and laid out like it."""
-    states = {parameter: optimizer.state[parameter] for parameter in optimizer.param_groups[0]["params"]}
+    states = {parameter: optimizer.state[parameter] for parameter in parameters}
     for parameter, state in states.items():
         state["step"] = th.as_tensor(state.get("step", 0), dtype=th.float32)
         for name in _AVERAGES[type(optimizer)]:

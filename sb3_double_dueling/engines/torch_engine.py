@@ -13,10 +13,10 @@ from torch.optim.adam import adam
 from sb3_double_dueling.common.arrays import copy_observations, map_observations
 from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.base import Engine
-from sb3_double_dueling.engines.dense.network import has_hooks
 from sb3_double_dueling.networks import NatureConvolutions, outputs_of
 
 _KNOWN_NETWORKS = (DQNPolicy.__module__, NatureConvolutions.__module__)
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NATURE = (NatureCNN, NatureConvolutions)
 _TAKE_ANY_LAYOUT = (nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear, nn.LayerNorm)
 
@@ -55,7 +55,7 @@ class TorchEngine(Engine):
 
     def _evaluate(self, network: th.nn.Module, observations: Any) -> th.Tensor:
         # A copy, since the network may work in place, and the same batch goes through the other one too.
-        layout = th.channels_last if self._channels_last and not has_hooks(network) else th.contiguous_format
+        layout = th.channels_last if self._channels_last and not _has_hooks(network) else th.contiguous_format
         observations = map_observations(lambda tensor: tensor.clone(memory_format=layout), observations)
         if not self._bf16:
             return outputs_of(network, observations)
@@ -93,13 +93,30 @@ class TorchEngine(Engine):
             th.nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True if on_cpu else None)
         is_adam = isinstance(optimizer, th.optim.Adam) and optimizers.is_plain(optimizer, parameters)
         if is_adam and all(map(_fusable, parameters)):
-            _fused_adam_step(optimizer)
+            _fused_adam_step(optimizer, parameters)
         else:
             optimizer.step()
 
     def update_target(self, tau: float) -> None:
         polyak_update(self._policy.q_net.parameters(), self._policy.q_net_target.parameters(), tau)
-        polyak_update(self._running_statistics[0], self._running_statistics[1], 1.0)
+        self.copy_running_statistics()
+
+    def copy_running_statistics(self) -> None:
+        if self._running_statistics[0]:
+            polyak_update(self._running_statistics[0], self._running_statistics[1], 1.0)
+
+
+def hook_tables(network: nn.Module) -> list[dict]:
+    """Every table in which torch keeps hooks that a call of this network would run."""
+    own = [getattr(module, name) for module in network.modules() for name in _MODULE_HOOKS]
+    return own + [getattr(nn.modules.module, f"_global{name}") for name in _MODULE_HOOKS]
+
+
+def _has_hooks(network: nn.Module) -> bool:
+    try:
+        return any(hook_tables(network))
+    except AttributeError:  # a later torch has other names for the tables
+        return True
 
 
 def has_bf16(device: th.device) -> bool:
@@ -118,11 +135,10 @@ def _fusable(parameter: th.Tensor) -> bool:
     return dense and parameter.is_cpu and parameter.is_contiguous() and parameter.dtype == th.float32
 
 
-def _fused_adam_step(optimizer: th.optim.Optimizer) -> None:
+def _fused_adam_step(optimizer: th.optim.Optimizer, parameters: list[Any]) -> None:
     """One pass over memory instead of eight. Setting ``fused`` on the optimizer would end up in saved files."""
     group = optimizer.param_groups[0]
-    parameters = group["params"]
-    states = optimizers.state_of(optimizer).values()
+    states = optimizers.state_of(optimizer, parameters).values()
     with th.no_grad():
         adam(
             parameters,

@@ -14,15 +14,17 @@ import time
 import numpy as np
 
 from sb3_double_dueling.common.jit import entry_point, kernel
-from sb3_double_dueling.engines.dense.simd import call_function, compare_and_swap, integers, load_acquire
-from sb3_double_dueling.engines.dense.tape import Tape, replay
+from sb3_double_dueling.engines.dense.kernels.simd import caller, compare_and_swap, integers, load_acquire
+from sb3_double_dueling.engines.dense.tape import MAX_ARGUMENTS, Tape, address
 
 MAX_THREADS = 8
 _IDLE, _POSTED, _TAKEN = range(3)
 #: A helper's mailbox is a cache line or two of its own: state, then the address and length of a tape.
 _MAILBOX_BYTES = 128
-_IDLE_POLLS = 2000
-_TAPES_A_SHIFT = 250
+#: Looking at a mailbox takes a cycle or two, and offering the core to other threads a thousand.
+_POLLS_A_YIELD = 4096
+_IDLE_POLLS = 1000 * _POLLS_A_YIELD
+_TAPES_A_SHIFT = 3000
 _LEAST_CPU_SHARE = 0.75
 #: Windows counts a thread's CPU time in steps of this size, so a smaller shortfall means nothing.
 _CLOCK_TICK_SECONDS = 1 / 64
@@ -32,7 +34,16 @@ if sys.platform == "win32":
     _yield = ctypes.windll.kernel32.SwitchToThread
 else:
     _yield = ctypes.CDLL(None).sched_yield
-_YIELD = ctypes.cast(_yield, ctypes.c_void_p).value
+#: The call that yields, as a row of a tape. Cached code could not hold the function's address as a constant.
+_YIELD_CALL = np.array([ctypes.cast(_yield, ctypes.c_void_p).value, *[0] * MAX_ARGUMENTS])
+_YIELD, _CALL_BYTES = address(_YIELD_CALL), _YIELD_CALL.nbytes
+_call = caller(MAX_ARGUMENTS)
+
+
+@kernel
+def _replay(calls: int, count: int) -> None:
+    for index in range(count):
+        _call(calls + index * _CALL_BYTES)
 
 
 @kernel
@@ -40,14 +51,19 @@ def _lead(phases: np.ndarray, mailboxes: int, yield_core: int) -> None:
     for tapes in phases:
         for thread in range(1, len(tapes) if mailboxes else 0):
             mailbox = mailboxes + thread * _MAILBOX_BYTES
-            integers(mailbox)[1], integers(mailbox)[2] = tapes[thread, 0], tapes[thread, 1]
-            compare_and_swap(mailbox, _IDLE, _POSTED)
+            if tapes[thread, 1]:
+                integers(mailbox)[1], integers(mailbox)[2] = tapes[thread, 0], tapes[thread, 1]
+                compare_and_swap(mailbox, _IDLE, _POSTED)
         for thread in range(len(tapes)):
-            if not (thread and mailboxes) or compare_and_swap(mailboxes + thread * _MAILBOX_BYTES, _POSTED, _IDLE):
-                replay(tapes[thread, 0], tapes[thread, 1])
+            mailbox = mailboxes + thread * _MAILBOX_BYTES
+            is_own = thread == 0 or mailboxes == 0
+            if is_own or (load_acquire(mailbox) == _POSTED and compare_and_swap(mailbox, _POSTED, _IDLE)):
+                _replay(tapes[thread, 0], tapes[thread, 1])
         for thread in range(1, len(tapes) if mailboxes else 0):
+            polls = 0
             while load_acquire(mailboxes + thread * _MAILBOX_BYTES) != _IDLE:
-                call_function(yield_core)
+                polls += 1
+                _replay(yield_core, polls % _POLLS_A_YIELD == 0)
 
 
 @kernel
@@ -59,15 +75,15 @@ def _help(mailbox: int, yield_core: int) -> int:
             polls += 1
             if polls > _IDLE_POLLS:
                 return 0
-            call_function(yield_core)
-        replay(integers(mailbox)[1], integers(mailbox)[2])
+            _replay(yield_core, polls % _POLLS_A_YIELD == 0)
+        _replay(integers(mailbox)[1], integers(mailbox)[2])
         compare_and_swap(mailbox, _TAKEN, _IDLE)
     return 1
 
 
 @entry_point
 def _work(phases: np.ndarray, mailbox: int, yield_core: int) -> int:
-    """One entry for both roles, since each entry holds a copy of every kernel."""
+    """One entry for both roles, so that a helper thread never has to compile."""
     if len(phases) == 0:
         return _help(mailbox, yield_core)
     _lead(phases, mailbox, yield_core)
@@ -133,13 +149,15 @@ if hasattr(os, "register_at_fork"):
 
 
 class Job:
-    """Phases that run one after another, each with a tape for every thread. ``alone`` calls on no helper."""
+    """A tape that is ready to run, on at most this many threads."""
 
-    def __init__(self, *phases: list[Tape], alone: bool = False) -> None:
-        self._tables = [[tape.table() for tape in tapes] for tapes in phases]
-        self._tapes = phases  # they keep the arrays alive
-        self._phases = np.array([[(table.ctypes.data, len(table)) for table in row] for row in self._tables], np.int64)
-        self._n_helpers = 0 if alone else len(phases[0]) - 1
+    def __init__(self, tape: Tape, threads: int) -> None:
+        self._tape, self._tables = tape, tape.tables()  # they keep the arrays alive
+        widest = max(map(len, self._tables), default=1)
+        self._phases = np.zeros((max(len(self._tables), 1), widest, 2), np.int64)
+        for phase, tables in zip(self._phases, self._tables, strict=False):
+            phase[: len(tables)] = [(address(table), len(table)) for table in tables]
+        self._n_helpers = widest - 1 if threads > 1 else 0
 
     def run(self) -> None:
         if not (self._n_helpers and _crew.lock.acquire(blocking=False)):

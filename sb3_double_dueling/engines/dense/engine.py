@@ -1,67 +1,36 @@
 """The dense engine: compiled passes that work in place on the memory of the torch parameters and optimizer."""
 
 import threading
-from collections.abc import Iterable
-from functools import lru_cache, partial
-from itertools import chain
-from operator import attrgetter, itemgetter
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from sb3_double_dueling.common.arrays import map_observations, n_samples
 from sb3_double_dueling.common.interrupts import uninterrupted
 from sb3_double_dueling.engines import optimizers
-from sb3_double_dueling.engines.base import Engine
-from sb3_double_dueling.engines.dense.network import SETTINGS, Unsupported, hook_tables, read_network
-from sb3_double_dueling.networks import outputs_of
+from sb3_double_dueling.engines.base import Engine, Unsupported, require
+from sb3_double_dueling.engines.dense.trace import Trace, trace
+from sb3_double_dueling.engines.dense.watch import NetworkWatch, Watch
+from sb3_double_dueling.engines.torch_engine import TorchEngine
 
 #: Larger batches are predicted in pieces, so that the activations that are kept stay small.
-_PIECE_MULTIPLICATIONS = 1_000_000_000
+_PIECE_MULTIPLICATIONS = 500_000_000
 _MAX_PIECE = 1024
 #: Multiplications in a batch's forward pass. Up to this, an update takes about 2 ms of one core, which is what Python
 #: and torch spend on one before a GPU does any work.
 _SMALL_UPDATE = 30_000_000
-_address = th.Tensor.data_ptr
-_learning_flags = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
-
-
-class _Watch:
-    """Tells in a few microseconds whether a network is still the one whose addresses were recorded."""
-
-    def __init__(self, network: nn.Module) -> None:
-        modules = list(network.modules())
-        self._hooks, self._hooks_seen = hook_tables(network), -1
-        self._children = [module._modules for module in modules if module._modules or type(module) is nn.Sequential]
-        self._children_seen = [table.copy() for table in self._children]
-        self._attributes = [vars(module) for module in modules]
-        self._settings = [(vars(m), name) for m in modules for name in SETTINGS if name in vars(m)]
-        self._modules = modules
-        self._tables = [module._parameters for module in modules if module._parameters]
-        self._parameters = list(network.parameters())
-        self._seen = self._look()
-
-    def _look(self) -> list[Any]:
-        return [
-            sum(map(len, self._attributes)),  # grows when a method is replaced
-            *map(type, self._modules),
-            *map(id, chain.from_iterable(map(dict.values, self._tables))),
-            *map(_address, self._parameters),
-            *map(th.Tensor.is_contiguous, self._parameters),
-            *map(th.Tensor.size, self._parameters),
-            *[attributes[name] for attributes, name in self._settings],
-        ]
-
-    def unchanged(self) -> bool:
-        if self._hooks_seen != RemovableHandle.next_id:  # torch numbers every hook that is registered anywhere
-            if any(self._hooks):
-                return False
-            self._hooks_seen = RemovableHandle.next_id
-        return self._children == self._children_seen and self._look() == self._seen
+#: The size of the trial batch: a prime, which no other axis is likely to be a multiple of.
+_TRIAL = 13
+_KEPT_PASSES = 24
+ONLINE, TARGET, BOTH, LEARNING = range(4)
 
 
 class DenseEngine(Engine):
@@ -72,67 +41,82 @@ class DenseEngine(Engine):
     def __init__(self, policy: DQNPolicy) -> None:
         self._policy, self._optimizer = policy, policy.optimizer
         self._online, self._target = policy.q_net, policy.q_net_target
-        self._network, target_network = read_network(self._online), read_network(self._target)
-        if target_network.pixel_scale != self._network.pixel_scale:
-            raise Unsupported("networks that scale images differently")
-        self._parameters = list(self._online.parameters())
-        if not self._learns_plainly():
-            raise Unsupported("a frozen or hooked parameter, or an optimizer other than plain Adam, AdamW or RMSprop")
-        self._online_watch, self._target_watch = _Watch(self._online), _Watch(self._target)
+        self._acting, self._learning = NetworkWatch(self._online, False), NetworkWatch(self._target, True)
+        self._acting.entry(policy._modules, "q_net")
+        self._learning.entry(policy._modules, "q_net_target")
+        self._watch_optimizer(self._learning)
         self._weights = [
             (online.detach().numpy(), target.detach().numpy())
-            for online, target in zip(self._parameters, self._target.parameters(), strict=True)
+            for online, target in zip(self._online.parameters(), self._target.parameters(), strict=True)
         ]
-
         with uninterrupted():
             from sb3_double_dueling.common.jit import IS_DISABLED
 
-            if IS_DISABLED:
-                raise Unsupported("NUMBA_DISABLE_JIT")
-            from sb3_double_dueling.engines.dense.passes import ForwardPass
-
-        self._online_pass = lru_cache(8)(partial(ForwardPass, [self._network]))
-        self._target_pass = lru_cache(2)(partial(ForwardPass, [target_network]))
-        self._double_pass = lru_cache(2)(partial(ForwardPass, [self._network, target_network]))
-        self._piece = max(1, min(_MAX_PIECE, _PIECE_MULTIPLICATIONS // self._network.multiplications))
-        self._takes_bytes = len(self._network.input_shape) > 1
+            require(not IS_DISABLED, "NUMBA_DISABLE_JIT")
+            from sb3_double_dueling.engines.dense import graph, passes
+        self._graph, self._module = graph, passes
+        self._try_out()
+        self._passes: dict[Any, Any] = {}
         self._learning_pass: Any = None
-        self._learning_samples = 0
-        self._state_tables: list[Iterable[th.Tensor]] = []
-        self._state = self._optimizer.state
-        self._state_seen = self._look_at_state()
+        self._torch = TorchEngine(policy, "fp32", "")
         self._lock = threading.Lock()  # passes reuse their arrays, and `predict` may be called from any thread
 
-    def _learns_plainly(self) -> bool:
-        flags = map(_learning_flags, self._parameters)
-        plain = all(learns and not hooks and not late_hooks for learns, hooks, late_hooks in flags)
-        return plain and optimizers.is_plain(self._optimizer, self._parameters)
+    def _watch_optimizer(self, watch: Watch) -> None:
+        optimizer, parameters = self._optimizer, list(self._online.parameters())
+        is_plain = optimizers.is_plain(optimizer, [each for each in parameters if each.requires_grad])
+        require(is_plain, "an optimizer other than plain Adam, AdamW or RMSprop")
+        for each in parameters:
+            require(not each._backward_hooks and not each._post_accumulate_grad_hooks, "a hook on a parameter")
+            learns = f"{{0}}.requires_grad is {each.requires_grad}"
+            watch.add(f"{learns} and not {{0}}._backward_hooks and not {{0}}._post_accumulate_grad_hooks", each)
+        watch.entry(vars(self._policy), "optimizer")
+        watch.entry(vars(optimizer), "state")
+        watch.add("'step' not in {}", vars(optimizer))
+        (group,) = watch.entries(watch.entry(vars(optimizer), "param_groups"))
+        watch.entries(watch.entry(group, "params"))
+        for option in group.keys() - optimizers.SETTINGS:
+            watch.entry(group, option)
+        for table in (group, *optimizers.hook_tables(optimizer)):
+            watch.length(table)
 
-    def _look_at_state(self) -> list[int]:
-        tensors = chain.from_iterable(self._state_tables)
-        return [*map(id, self._state.values()), *map(_address, tensors)]
+    def _try_out(self) -> None:
+        """Record a learning pass, which runs no kernel, to learn what the network costs or why it cannot be run."""
+        observations = _blank(self._online.observation_space)
+        try:
+            traced = self._trace(self._online, observations, learning=True)
+        except Unsupported:
+            raise
+        except Exception as error:  # the torch engine will raise it where the user can see it
+            raise Unsupported(f"an error in the network: {error}") from error
+        graph = self._graph.Graph(traced, self._module.make_inputs(observations)[1], 1)
+        self._trial: Any = graph
+        parameters = graph.record_backward(np.zeros(graph.output.shape, np.float32))
+        require(parameters.keys() <= set(self._online.parameters()), "a parameter outside the network")
+        self._multiplications = graph.multiplications // _TRIAL + 1
+        self._piece = max(1, min(_MAX_PIECE, _PIECE_MULTIPLICATIONS // self._multiplications))
+        shapes = [node.tensor.shape for call in traced.calls for node in call.outputs if node.from_observations]
+        self._keeps_samples_apart = all(shape and shape[0] % _TRIAL == 0 for shape in shapes)
+
+    def _trace(self, network: nn.Module, observations: Any, learning: bool = False) -> Trace:
+        watch = self._acting if network is self._online else self._learning
+        with _in_mode(network, learning if network is self._online else None):
+            result = trace(network, observations, learning, self._graph.OPERATIONS, watch.tensors)
+        require(watch.holds(), "a network that changes its own state")
+        return result
 
     def can_act(self) -> bool:
-        return self._policy._modules["q_net"] is self._online and self._online_watch.unchanged()
+        return self._acting.holds()
 
     def can_learn(self) -> bool:
-        return (
-            self.can_act()
-            and self._policy._modules["q_net_target"] is self._target
-            and self._target_watch.unchanged()
-            and self._policy.optimizer is self._optimizer
-            and self._learns_plainly()
-            and self._optimizer.state is self._state
-            and self._look_at_state() == self._state_seen
-        )
+        return self._acting.holds() and self._learning.holds()
 
     def beats_gpu(self, batch_size: int) -> bool:
-        return batch_size * self._network.multiplications <= _SMALL_UPDATE
+        return batch_size * self._multiplications <= _SMALL_UPDATE
 
     def warm_up(self) -> None:
-        from sb3_double_dueling.engines.dense.crew import Job, Tape
-
-        Job([Tape()]).run()
+        if self._trial is not None:
+            self._module.warm_up(self._trial)
+            self._trial = None
 
     def adopt(self, array: Any) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else array.numpy(force=True)
@@ -146,46 +130,78 @@ class DenseEngine(Engine):
     def means(self, rows: list[np.ndarray]) -> np.ndarray:
         return np.add.reduce(np.concatenate(rows).reshape(len(rows), -1), 1) / len(rows[0])
 
+    def _new_pass(self, kind: int, observations: Any) -> Any:
+        """None if torch has to make this one, such as for a dtype that leads the network down another path."""
+        networks = {TARGET: [self._target], BOTH: [self._online, self._target]}.get(kind, [self._online])
+        try:
+            traces = [self._trace(network, observations, kind == LEARNING) for network in networks]
+            if kind != LEARNING:
+                return self._module.ForwardPass(traces, observations)
+            result = self._module.LearningPass(traces, observations, self._optimizer)
+        except Unsupported as error:
+            warnings.warn(f"Torch runs batches of this shape, because of {error}.", RuntimeWarning, stacklevel=2)
+            return None
+        for parameter, state in result.states.items():
+            self._learning.add("{}.get({}) is {}", self._optimizer.state, parameter, state)
+            for name in state:
+                self._learning.memory(self._learning.entry(state, name))
+        return result
+
+    def _run(self, kind: int, observations: Any) -> list[np.ndarray]:
+        self.n_passes += 1
+        if isinstance(observations, dict):
+            key: Any = kind, *[(name, part.shape, part.dtype) for name, part in observations.items()]
+        else:
+            key = kind, observations.shape, observations.dtype
+        try:
+            if (chosen := self._passes.get(key, key)) is key:
+                if len(self._passes) == _KEPT_PASSES:
+                    self._passes.clear()
+                chosen = self._passes[key] = self._new_pass(kind, observations) if n_samples(observations) else None
+            if kind == LEARNING:
+                self._learning_pass = chosen
+            if chosen is not None:
+                return chosen(observations)
+        except (self._module.BadIndex, RuntimeError) as error:
+            _check_states(self._online.observation_space, observations)
+            if isinstance(error, RuntimeError):
+                raise
+        tensors, torch = map_observations(th.tensor, observations), self._torch
+        methods = [[torch.online], [torch.target], [torch.online, torch.target], [torch.forward]][kind]
+        return [method(tensors).numpy() for method in methods]
+
     def predict(self, observations: Any) -> np.ndarray:
         samples = n_samples(observations)
-        if 0 < samples <= self._piece:
+        if samples <= 16 or not self._keeps_samples_apart:
             return self.online(observations)
-        outputs = np.empty((samples, *self._network.output_shape), np.float32)
-        for first in range(0, samples, self._piece):
-            piece = slice(first, first + self._piece)
-            outputs[piece] = self.online(map_observations(itemgetter(piece), observations))
-        return outputs
-
-    def _evaluate(self, make_pass: Any, networks: list[nn.Module], observations: Any) -> np.ndarray:
-        if not self._takes_bytes or observations.dtype == np.uint8:
-            return make_pass(n_samples(observations))(observations)
-        with th.no_grad():  # such as frames with noise added
-            return th.cat([outputs_of(net, th.from_numpy(observations.astype(np.float32))) for net in networks]).numpy()
+        # Each size of batch costs a trace, so sizes are rounded up to one of four in an octave, with repeated rows.
+        size = -(-samples // -(-samples // self._piece))
+        size += -size % (1 << max(size.bit_length() - 3, 0))
+        if size == samples:
+            return self.online(observations)
+        pieces = np.arange(samples + -samples % size).clip(max=samples - 1).reshape(-1, size)
+        return np.concatenate([self.online(map_observations(itemgetter(rows), observations)) for rows in pieces])[
+            :samples
+        ]
 
     def online(self, observations: Any) -> np.ndarray:
         with self._lock:
-            return self._evaluate(self._online_pass, [self._online], observations)
+            return self._run(ONLINE, observations)[0]
 
     def target(self, observations: Any) -> np.ndarray:
-        return self._evaluate(self._target_pass, [self._target], observations)
+        return self._run(TARGET, observations)[0]
 
-    def online_and_target(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
-        outputs = self._evaluate(self._double_pass, [self._online, self._target], observations)
-        return outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
+    def online_and_target(self, observations: Any) -> Any:
+        return tuple(self._run(BOTH, observations))
 
     def forward(self, observations: Any) -> np.ndarray:
-        samples = n_samples(observations)
-        if samples != self._learning_samples:
-            from sb3_double_dueling.engines.dense.passes import LearningPass
-
-            state = optimizers.state_of(self._optimizer)
-            self._learning_pass, self._learning_samples = LearningPass(self._network, samples, state), samples
-            self._state_tables = [table.values() for table in state.values()]
-            self._state_seen = self._look_at_state()
-        return self._learning_pass(observations)
+        return self._run(LEARNING, observations)[0]
 
     def step(self, d_outputs: np.ndarray, max_grad_norm: float | None) -> None:
-        self._learning_pass.step(d_outputs, max_grad_norm, optimizers.step_settings(self._optimizer))
+        if self._learning_pass is None:
+            self._torch.step(th.from_numpy(d_outputs), max_grad_norm)
+        else:
+            self._learning_pass.step(d_outputs, max_grad_norm)
 
     def update_target(self, tau: float) -> None:
         # NumPy rather than `polyak_update`, which would wake torch's spinning threads.
@@ -195,3 +211,43 @@ class DenseEngine(Engine):
             else:
                 target *= 1 - tau
                 target += tau * online
+        self._torch.copy_running_statistics()
+
+
+@contextmanager
+def _in_mode(network: nn.Module, training: bool | None) -> Iterator[None]:
+    """The engine leaves the mode as it finds it. None means that mode."""
+    modes = {module: module.training for module in network.modules()}
+    if training is None or set(modes.values()) == {training}:
+        yield
+        return
+    network.train(training)
+    try:
+        yield
+    finally:
+        network.train(modes[network])
+        for module, mode in modes.items():
+            vars(module)["training"] = mode
+
+
+def _blank(space: Any) -> Any:
+    """A trial batch of valid observations, for which nothing random is drawn."""
+    if isinstance(space, spaces.Dict):
+        return {key: _blank(part) for key, part in space.items()}
+    require(
+        np.abs(start := getattr(space, "start", 0)).max() < 2**23, "a space that starts beyond float32's whole numbers"
+    )
+    value = np.clip(0, space.low, space.high) if isinstance(space, spaces.Box) else start
+    return np.full((_TRIAL, *space.shape), value, space.dtype)
+
+
+def _check_states(space: Any, observations: Any) -> None:
+    """Name an observation that is outside a discrete space, which torch's own error does not."""
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            _check_states(part, observations[key])
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        states = observations.reshape(len(observations), -1).astype(np.int64)
+        start, sizes = (np.int64(each) for each in (space.start, getattr(space, "n", None) or space.nvec))  # type: ignore[union-attr]
+        if (outside := (states < start) | (states >= start + sizes)).any():
+            raise ValueError(f"The observation {states[outside][0]} is outside {space}.") from None

@@ -1,113 +1,113 @@
-"""A network's passes over a batch of fixed size, shared among threads when the batch is worth it."""
+"""A network's passes over batches of one shape, from NumPy to NumPy."""
 
 import math
-from dataclasses import replace
-from itertools import pairwise
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch as th
 
-from sb3_double_dueling.engines.dense import kernels
+from sb3_double_dueling.common.arrays import map_observations
+from sb3_double_dueling.common.jit import address_of
+from sb3_double_dueling.engines import optimizers
+from sb3_double_dueling.engines.base import require
+from sb3_double_dueling.engines.dense import operations, optimizer, tape  # noqa: F401 (importing registers the operations)
 from sb3_double_dueling.engines.dense.crew import MAX_THREADS, Job
-from sb3_double_dueling.engines.dense.inputs import make_writer
-from sb3_double_dueling.engines.dense.kernels import N_SETTINGS
-from sb3_double_dueling.engines.dense.layers import Recording, memory_of
-from sb3_double_dueling.engines.dense.network import Network
-from sb3_double_dueling.engines.dense.product import SCRATCH_FLOATS
-from sb3_double_dueling.engines.dense.tape import Matrix, Tape, allocate
-
-#: Below these, reading the weights once more costs more than another thread saves.
-MULTIPLICATIONS_PER_THREAD = 1_000_000
-SAMPLES_PER_THREAD = 16
-IMAGES_PER_THREAD = 4
+from sb3_double_dueling.engines.dense.graph import Graph, Storage, Value
+from sb3_double_dueling.engines.dense.kernels import product
+from sb3_double_dueling.engines.dense.operations.pixels import Pixels
+from sb3_double_dueling.engines.dense.tape import Tape, allocate
+from sb3_double_dueling.engines.dense.trace import Trace
 
 
-def _split(length: int, parts: int) -> list[slice]:
-    return [slice(*bounds) for bounds in pairwise(length * part // parts for part in range(parts + 1))]
+class BadIndex(Exception):
+    """An observation is out of the range of a one-hot vector or of an embedding."""
+
+
+def make_inputs(observations: Any) -> tuple[Any, Callable[[Graph], Any]]:
+    """Arrays for such observations, and what makes a graph's values of them."""
+
+    def array_for(part: np.ndarray) -> np.ndarray:
+        return allocate(*part.shape, dtype=np.uint8 if part.dtype == np.uint8 else np.float32)
+
+    def value_of(graph: Graph, array: np.ndarray) -> Value:
+        if array.dtype != np.uint8:
+            return Value(array, Storage(array.reshape(-1)), is_disposable=False)
+        pixels = Pixels(graph, array)
+        pixels.is_disposable = False
+        return pixels
+
+    arrays = map_observations(array_for, observations)
+    return arrays, lambda graph: map_observations(partial(value_of, graph), arrays)
+
+
+def warm_up(graph: Graph) -> None:
+    """Compile or load the kernels that a graph's passes need."""
+    graph.forward.tables()
+    graph.tape.tables()
+    for function in (*optimizer.KERNELS, product.product, product.dot_products):
+        address_of(function)
+    Job(Tape(), 1).run()
 
 
 class ForwardPass:
-    """Q-values of ``samples`` observations under each of some networks, one network's after another's."""
+    """The outputs of one network, or of several side by side.
 
-    def __init__(self, networks: list[Network], samples: int) -> None:
-        first = networks[0]
-        images, total = len(first.input_shape) > 1, samples * len(networks)
-        by_work = total * first.multiplications // MULTIPLICATIONS_PER_THREAD
-        by_samples = total // (IMAGES_PER_THREAD if images else SAMPLES_PER_THREAD)
-        threads = max(1, min(th.get_num_threads(), MAX_THREADS, by_work, by_samples))
-        # Networks are shared out before samples are, so that each thread reads one network's weights.
-        self._shards = _split(samples, max(1, threads // len(networks)))
-        inputs = np.zeros((samples, *first.input_shape), np.uint8 if images else np.float32)
-        self._write = make_writer(first.observation_space, inputs, first.pixel_scale)
-        self._recordings = [self._record(network, inputs[shard]) for network in networks for shard in self._shards]
-        self._forward = Job([recording.forward for recording in self._recordings], alone=threads == 1)
-        self._outputs = [recording.q.values.reshape(-1, *first.output_shape) for recording in self._recordings]
+    :raises Unsupported: also if they are not torch's outputs for the batch that was traced
+    """
 
-    def _record(self, network: Network, inputs: np.ndarray) -> Recording:
-        return Recording(network, inputs)
+    def __init__(self, traces: list[Trace], observations: Any) -> None:
+        self._threads = min(th.get_num_threads(), MAX_THREADS)
+        self._inputs, values = make_inputs(observations)
+        # Networks are shared out first, so that each thread reads one network's weights.
+        self._graphs = [Graph(each, values, max(1, self._threads // len(traces))) for each in traces]
+        self._outputs = [graph.output.data for graph in self._graphs]
+        self._flags = [graph.bad_index for graph in self._graphs if graph.bad_index is not None]
+        tapes = [graph.forward for graph in self._graphs]
+        is_large = min(each.work for each in tapes) >= 2 * tape.WORK_PER_THREAD
+        self._forward = Job(Tape.side_by_side(tapes), self._threads if is_large else 1)
+        for ours, each in zip(self(observations), traces, strict=True):
+            theirs = each.output.tensor.detach().numpy()
+            error = np.abs(ours - theirs).max() if np.isfinite(theirs).all() else 0
+            require(
+                not error > 1e-2 * np.abs(theirs).max() + 1e-4 and error == error, "outputs that differ from torch's"
+            )
 
-    def __call__(self, observations: Any) -> np.ndarray:
-        self._write(observations)
+    def __call__(self, observations: Any) -> list[np.ndarray]:
+        if type(inputs := self._inputs) is dict:
+            for key, part in inputs.items():
+                part[...] = observations[key]
+        else:
+            inputs[...] = observations
         self._forward.run()
-        outputs = self._outputs
-        return outputs[0].copy() if len(outputs) == 1 else np.concatenate(outputs)
+        for flag in self._flags:
+            if flag[0]:
+                for each in self._flags:
+                    each[0] = 0
+                raise BadIndex
+        return [*map(np.ndarray.copy, self._outputs)]
 
 
 class LearningPass(ForwardPass):
     """A forward pass that can be followed by the backward pass and an optimizer step."""
 
-    def __init__(self, network: Network, samples: int, states: dict[th.Tensor, dict[str, th.Tensor]]) -> None:
-        self._parameters = list(states)
-        self._gradients: list[dict[th.Tensor, np.ndarray]] = []
-        super().__init__([network], samples)
-        self._d_outputs = np.zeros((samples, *network.output_shape), np.float32)
-        self._settings = np.zeros(N_SETTINGS + MAX_THREADS)
-        backward, add_up, step = ([Tape(allocate(SCRATCH_FLOATS)) for _ in self._shards] for _ in range(3))
-        for tape, recording, shard in zip(backward, self._recordings, self._shards, strict=True):
-            tape.call(kernels.repeat, recording.q.gradient, self._d_outputs[shard], recording.q.values.size, 1)
-            tape.extend(recording.backward)
-        backward[0].call(kernels.clear, self._settings[N_SETTINGS:], 2 * MAX_THREADS)
-        for parameter, state in states.items():
-            self._record_optimizer(parameter, state, add_up, step)
-        self._shown_gradient: th.Tensor | None = th.empty(0)
-        self._step = Job(backward, add_up, step)
+    def __init__(self, traces: list[Trace], observations: Any, stepper: th.optim.Optimizer) -> None:
+        super().__init__(traces, observations)
+        graph, self._optimizer = self._graphs[0], stepper
+        self._d_outputs = allocate(*graph.output.shape)
+        self._gradients = graph.record_backward(self._d_outputs)
+        self.states = optimizers.state_of(stepper, list(self._gradients))
+        self._settings = optimizer.record_step(graph.tape, self._gradients, self.states)
+        self._step = Job(graph.tape, self._threads)
+        self._first, self._shown = next(iter(self._gradients)), th.empty(0)
 
-    def _record(self, network: Network, inputs: np.ndarray) -> Recording:
-        self._gradients.append({parameter: allocate(*parameter.shape) for parameter in self._parameters})
-        return Recording(network, inputs, self._gradients[-1])
-
-    def _record_optimizer(
-        self, parameter: th.Tensor, state: dict[str, th.Tensor], add_up: list[Tape], step: list[Tape]
-    ) -> None:
-        """Each thread completes, measures and steps its own rows of the parameter."""
-        total, *others = (gradients[parameter] for gradients in self._gradients)
-        weights, count = memory_of(parameter), memory_of(state["step"])
-        if "exp_avg" in state:
-            means, squares, age = memory_of(state["exp_avg"]), memory_of(state["exp_avg_sq"]), count
-        else:  # RMSprop. At an infinite age, Adam's corrections are 1.
-            means, squares, age = allocate(*total.shape), memory_of(state["square_avg"]), np.full(1, np.inf, np.float32)
-        factors = [r.outer_products[parameter] for r in self._recordings if parameter in r.outer_products]
-        add_up[0].call(kernels.count_step, count)
-        for thread, rows in enumerate(_split(len(total), len(self._shards))):
-            tape, own = add_up[thread], total[rows]
-            if factors:
-                slopes, inputs = (Matrix.stacked(list(arrays)) for arrays in zip(*factors, strict=True))
-                own_slopes = replace(slopes, columns=slopes.columns[rows])
-                tape.product(own_slopes.T, inputs, Matrix.of(own), start=allocate(own.shape[1]))
-            else:
-                for other in others:
-                    tape.call(kernels.add, own, other[rows], own.size, 1.0)
-            tape.call(kernels.add_squares, own, own.size, self._settings[N_SETTINGS + thread :])
-            arrays = (weights[rows], own, means[rows], squares[rows])
-            step[thread].call(kernels.adam, *arrays, own.size, age, self._settings, len(self._shards))
-
-    def step(self, d_outputs: np.ndarray, max_grad_norm: float | None, settings: tuple[float, ...]) -> None:
-        """Backpropagate, clip, and step with ``optimizers.step_settings``."""
+    def step(self, d_outputs: np.ndarray, max_grad_norm: float | None) -> None:
         self._d_outputs[...] = d_outputs
-        self._settings[:N_SETTINGS] = (max_grad_norm or math.inf, *settings)
+        self._settings[:] = (max_grad_norm or math.inf, *optimizers.step_settings(self._optimizer))
         self._step.run()
-        if self._parameters[0].grad is not self._shown_gradient:  # at first, and after `zero_grad`
-            for parameter, gradient in self._gradients[0].items():
+        if self._first.grad is not self._shown:  # at first, and after `zero_grad`
+            self._optimizer.zero_grad()
+            for parameter, gradient in self._gradients.items():
                 parameter.grad = th.from_numpy(gradient)
-            self._shown_gradient = self._parameters[0].grad
+            self._shown = self._first.grad  # type: ignore[assignment]

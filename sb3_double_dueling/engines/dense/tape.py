@@ -1,138 +1,103 @@
 """Kernel calls recorded once and replayed by one compiled loop, so that a pass costs one call from Python."""
 
-import inspect
-from dataclasses import dataclass
-from itertools import pairwise
+import math
+from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from sb3_double_dueling.common.jit import kernel
-from sb3_double_dueling.engines.dense import kernels, product
-from sb3_double_dueling.engines.dense.simd import LANES, doubles, integers
+from sb3_double_dueling.common.jit import address_of
 
-_MAX_ARGUMENTS = 8
-#: What a tape can call. A kernel's place here is its code.
-_KERNELS = [
-    each
-    for name, each in (vars(product) | vars(kernels)).items()
-    if hasattr(each, "py_func") and not name.startswith("_")
-]
-_CALL_LENGTH = _MAX_ARGUMENTS + 1
+MAX_ARGUMENTS = 16
+#: The least that is worth handing to another thread, in multiplications.
+WORK_PER_THREAD = 100_000
+#: What reading and writing one number costs, in the same unit.
+ELEMENT_WORK = 16
 
 
-def _make_replay() -> Any:
-    """A loop over a table of calls, with a branch for each kernel. An argument is an int64 or a float64."""
-    lines = [
-        "def replay(table, n_calls):",
-        f"  for call in range(table, table + 8 * {_CALL_LENGTH} * n_calls, 8 * {_CALL_LENGTH}):",
-    ]
-    for code, function in enumerate(_KERNELS):
-        kinds = [parameter.annotation for parameter in inspect.signature(function.py_func).parameters.values()]
-        arguments = (f"{'doubles' if kind is float else 'integers'}(call)[{1 + i}]" for i, kind in enumerate(kinds))
-        lines.append(f"    {'el' * bool(code)}if integers(call)[0] == {code}: kernel_{code}({', '.join(arguments)})")
-    names = {f"kernel_{code}": function for code, function in enumerate(_KERNELS)}
-    exec("\n".join(lines), names := names | {"integers": integers, "doubles": doubles, "__name__": __name__})
-    return kernel(names["replay"])
+def allocate(*shape: int, dtype: Any = np.float32) -> np.ndarray:
+    """Zeros that begin on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address(memory) % 64)
 
 
-replay = _make_replay()
-
-
-def allocate(*shape: int) -> np.ndarray:
-    """Float32 zeros on a cache line, followed by the spare vector that ``product`` needs."""
-    size = int(np.prod(shape))
-    memory = np.zeros(size + LANES + 16, np.float32)
-    first = -memory.ctypes.data % 64 // 4
-    return memory[first : first + size].reshape(shape)
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """Element i, j is ``data.flat[rows[i] + columns[j]]``."""
-
-    data: np.ndarray
-    rows: np.ndarray
-    columns: np.ndarray
-    #: Whether neighbours in memory run down the columns.
-    transposed: bool = False
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "Matrix":
-        n_rows, n_columns = array.shape
-        return cls(array, np.arange(n_rows) * n_columns, np.arange(n_columns))
-
-    @classmethod
-    def stacked(cls, arrays: list[np.ndarray]) -> "Matrix":
-        """To read only: the rows of several arrays, which the caller keeps alive."""
-        first = arrays[0]
-        rows = [cls.of(array).rows + (array.ctypes.data - first.ctypes.data) // 4 for array in arrays]
-        return cls(first, np.concatenate(rows), np.arange(first.shape[1]))
-
-    @property
-    def T(self) -> "Matrix":
-        return Matrix(self.data, self.columns, self.rows, not self.transposed)
-
-
-def _cuts(length: int, longest: int, *contiguous: np.ndarray | None) -> np.ndarray:
-    """The number of blocks, then their bounds, so that the given offsets are consecutive within each."""
-    jumps = {0, length}
-    for offsets in contiguous:
-        if offsets is not None:
-            jumps.update((np.flatnonzero(np.diff(offsets) != 1) + 1).tolist())
-    runs = sorted(jumps)
-    starts = [start for begin, end in pairwise(runs) for start in range(begin, end, longest)]
-    return np.array([len(starts), *starts, length], np.int64)
+def address(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
 
 
 class Tape:
-    """A list of kernel calls. It keeps alive every array whose address it holds."""
+    """Phases that run one after another, each with a list of calls for every thread that takes part in it.
 
-    def __init__(self, scratch: np.ndarray | None = None) -> None:
-        self._scratch = scratch
-        self._calls: list[list[int]] = []
-        self._arrays: list[np.ndarray] = []
+    It keeps alive every array whose address it holds.
+    """
 
-    def call(self, function: Any, *arguments: np.ndarray | Matrix | float | None) -> None:
-        encoded = [self._encode(argument) for argument in arguments]
-        padding = [0] * (_MAX_ARGUMENTS - len(encoded))
-        self._calls.append([_KERNELS.index(function), *encoded, *padding])
+    def __init__(self, threads: int = 1) -> None:
+        self.threads, self.work = threads, 0
+        self.phases: list[list[list[tuple[Any, list[int]]]]] = []
+        self._kept: list[Any] = []
+        self._scratch: dict[Any, np.ndarray] = {}
+        self._thread: int | None = None
 
-    def product(self, left: Matrix, right: Matrix, out: Matrix, start: np.ndarray | None = None) -> None:
-        """Record ``out = start + left @ right`` for a plain ``out``, or ``out += left @ right``."""
-        left_rows, left_columns = (left.rows, None) if left.transposed else (None, left.columns)
-        right_rows, right_columns = (right.rows, None) if right.transposed else (None, right.columns)
-        self.call(
-            product.product,
-            left,
-            right,
-            out,
-            start,
-            _cuts(len(left.rows), LANES if left.transposed else product.MAX_ROWS, left_rows),
-            _cuts(len(left.columns), LANES, left_columns, right_rows),
-            _cuts(len(out.columns), LANES, right_columns, out.columns),
-            self._scratch,
-        )
+    def next(self) -> "Tape":
+        """A new tape that never runs at the same time as this one, and so shares its scratch memory."""
+        following = Tape(self.threads)
+        following._scratch = self._scratch
+        return following
 
-    def copy(self, source: Matrix, destination: Matrix) -> None:
-        self.call(product.copy, source, destination, len(source.rows), len(source.columns))
+    def n_parts(self, most: int, work: int) -> int:
+        return max(min(self.threads, most, work // WORK_PER_THREAD), 1) if self._thread is None else 1
 
-    def extend(self, other: "Tape") -> None:
-        self._calls += other._calls
-        self._arrays += other._arrays
+    def split(self, length: int, work: int, step: int = 1) -> Iterator[slice]:
+        """Share out ``range(length)``, at multiples of ``step``. The calls made for each part go to its thread."""
+        n_steps, self.work = -(-length // step), self.work + work * (self._thread is None)
+        if (parts := self.n_parts(n_steps, work)) == 1:
+            yield slice(0, length)
+            return
+        self.phases.append([[] for _ in range(parts)])
+        for part in range(parts):
+            self._thread = part
+            yield slice(n_steps * part // parts * step, min(n_steps * (part + 1) // parts * step, length))
+        self._thread = None
 
-    def table(self) -> np.ndarray:
-        return np.array(self._calls, np.int64).reshape(-1, _CALL_LENGTH)
+    def scratch(self, name: str, size: int) -> np.ndarray:
+        """Floats that only the thread of the next call uses."""
+        if (key := (name, size, self._thread or 0)) not in self._scratch:
+            self._scratch[key] = allocate(size)
+        return self._scratch[key]
 
-    def _encode(self, argument: np.ndarray | Matrix | float | None) -> int:
-        if isinstance(argument, Matrix):
-            offsets = (4 * axis.astype(np.int64) for axis in (argument.rows, argument.columns))
-            addresses = map(self._encode, (argument.data, *offsets))
-            argument = np.array(
-                [*addresses, argument.transposed, argument.data.ctypes.data + argument.data.nbytes], np.int64
-            )
-        if isinstance(argument, np.ndarray):
-            assert argument.flags.c_contiguous
-            self._arrays.append(argument)
-            return argument.ctypes.data
-        return int(np.float64(argument).view(np.int64) if isinstance(argument, float) else argument or 0)
+    def call(self, kernel: Any, *arguments: Any) -> None:
+        """An array goes as its address, None as null, and a float as its bits."""
+        if self._thread is None and (not self.phases or len(self.phases[-1]) > 1):
+            self.phases.append([[]])
+        self.keep(arguments)
+        self.phases[-1][self._thread or 0].append((kernel, [*map(_encode, arguments)]))
+
+    def keep(self, *arrays: Any) -> None:
+        self._kept.append(arrays)
+
+    @classmethod
+    def side_by_side(cls, tapes: list["Tape"]) -> "Tape":
+        """Each on threads of its own."""
+        joined = cls(sum(tape.threads for tape in tapes))
+        no_calls: list = []
+        joined.phases = [sum(each, no_calls) for each in zip_longest(*(t.phases for t in tapes), fillvalue=no_calls)]
+        joined.keep(tapes)
+        return joined
+
+    def tables(self) -> list[list[np.ndarray]]:
+        """A row for each call: the kernel's address, and its arguments. This compiles or loads the kernels."""
+        return [
+            [
+                np.array([[address_of(kernel), *given, *[0] * (MAX_ARGUMENTS - len(given))] for kernel, given in calls])
+                for calls in phase
+            ]
+            for phase in self.phases
+        ]
+
+
+def _encode(argument: Any) -> int:
+    if isinstance(argument, np.ndarray):
+        return address(argument)
+    return int(np.float32(argument).view(np.int32)) if isinstance(argument, float) else int(argument or 0)
