@@ -40,7 +40,7 @@ def test_every_operation_agrees_with_a_list_of_all_actions(sizes, line, seed):
     mask, q = np.hstack(parts), th.tensor(stream.normal(size=(2, actions.n_outputs)), requires_grad=True)
     legal = np.array([[all(part[row, i] for part, i in zip(parts, a, strict=True)) for a in every] for row in (0, 1)])
     values = th.stack([actions.take(q, th.tensor(np.array([action] * 2))) for action in every], 1)
-    if actions.n_outputs == len(every):
+    if len(every) <= line:
         assert th.equal(values, q)
     masked = values.masked_fill(th.tensor(~legal), -np.inf)
     best = every[masked.argmax(1)]
