@@ -108,8 +108,6 @@ class EnsembleHead(Head):
 @pytest.mark.parametrize("variant", [DoubleDQN, DuelingDoubleDQN])
 def test_a_new_head_is_a_class_and_a_line(variant, engine, monkeypatch):
     monkeypatch.setitem(HEADS, "ensemble", EnsembleHead)
-    if variant.dueling and engine == "dense":
-        pytest.skip("the dense engine's dueling kernel takes one number for each action")
     model = scripted(variant, head="ensemble", n_members=4, engine=engine, loss="mse", max_grad_norm=None)
     online, target = copy.deepcopy(model.q_net), model.q_net_target
     states, actions, following, dones, rewards, _ = copy.deepcopy(model.replay_buffer).sample(16)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch as th
 import torch.nn.functional as F
+from guards import guarded
 from gymnasium import spaces
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
 from sb3_double_dueling.common.arrays import map_observations
-from sb3_double_dueling.engines.dense import tape
+from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.dense.engine import DenseEngine
 
 NETWORKS = runpy.run_path(Path(__file__).parents[1] / "benchmarks/networks.py")["NETWORKS"]
@@ -164,9 +165,11 @@ def assert_close(ours, theirs, name, floor=1e-6):
 
 def assert_agrees_with_autograd(policy, batch_size, threads, n_steps=2):
     reference = copy.deepcopy(policy)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tape, "WORK_PER_THREAD", 1)
+    with pytest.MonkeyPatch.context() as patch, guarded() as allocate:
         patch.setattr(th, "get_num_threads", lambda: threads)
+        states = optimizers.state_of(policy.optimizer, [p for p in policy.q_net.parameters() if p.requires_grad])
+        for tensor in [*policy.parameters(), *(each for state in states.values() for each in state.values())]:
+            tensor.data = th.from_numpy(allocate(*tensor.shape)).copy_(tensor.data)
         engine = DenseEngine(policy)
         for step in range(n_steps):
             observations = sample(policy.observation_space, batch_size, step)

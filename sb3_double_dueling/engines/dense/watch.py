@@ -5,10 +5,11 @@ network is read for the names that it uses, and whatever those names lead to is 
 """
 
 import dis
+import inspect
 from collections.abc import Callable
 from enum import Enum
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -203,7 +204,7 @@ class NetworkWatch(Watch):
             module = getattr(thing, "__module__", None) or getattr(thing, "__objclass__", type(thing)).__module__
             if _is_library(module):
                 return []
-        if not isinstance(getattr(thing, "__dict__", None), dict) or isinstance(thing, BuiltinFunctionType):
+        if not isinstance(getattr(thing, "__dict__", None), dict) or inspect.isroutine(thing):
             raise Unsupported(f"the use of {getattr(thing, '__qualname__', type(thing).__qualname__)}")
         self.add("type({}) is {}", thing, type(thing))
         self.length(vars(thing))  # it grows when a method is replaced
