@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_double_dueling.algorithms.variants import BASELINES, FACTORIAL, VARIANTS
-from sb3_double_dueling.study.folder import RECORD, STUDY, StudyError, read_study
+from sb3_double_dueling.study.folder import MEASURES, RECORD, STUDY, StudyError, read_study
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -38,10 +38,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _compare(**arguments: Any) -> int:
-    from sb3_double_dueling.study import compare
+    from sb3_double_dueling.study import Agent, compare
 
     for name in ("sweep", "hyperparams", "env_kwargs"):
         arguments[name] = _as_dict(name, arguments.get(name, []))
+    for words in arguments.pop("agent", []):
+        try:
+            agent = Agent(words[1], words[0], **_as_dict("agent", list(map(_pair, words[2:]))))
+        except (argparse.ArgumentTypeError, TypeError, IndexError):
+            example = '--agent "Long PPO" ppo n_steps:4096'
+            raise StudyError(f"--agent takes a label, an algorithm and its settings, as in {example}") from None
+        arguments["algos"] = [*arguments.get("algos", []), agent]
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         result = compare(**arguments)
@@ -72,12 +79,12 @@ def _resume(run_dir: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sb3-double-dueling", description="Double and Dueling DQN for SB3.")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "do Double and Dueling help on this env, and does DQN overestimate?"
+    summary = "does it help? Double, Dueling, an option or another algorithm, on any envs"
     compare = commands.add_parser(
         "compare",
         help=summary,
-        description="Train the variants on several seeds and report. The same command again "
-        "continues a study, or adds seeds or variants.",
+        description="Train agents on several seeds and report. The same command again "
+        "continues a study, or adds seeds, agents or envs.",
         epilog="Exit status: 0 if all is finished, 1 if not, 2 for bad input, 130 if interrupted.",
         argument_default=argparse.SUPPRESS,  # The defaults are those of the Python function.
     )
@@ -97,10 +104,15 @@ def _add_compare_options(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("what to train")
     add = group.add_argument
-    add("--env", required=True, metavar="ID", help="a Gymnasium id, such as LunarLander-v3 or ALE/Pong-v5")
+    add("--env", required=True, **names, help="one or more: a Gymnasium id such as LunarLander-v3, or module:Class")
     add(
         "--algos", metavar="ALGO", **names,
-        help=f"{' '.join(VARIANTS)}, or the baselines {' '.join(BASELINES)} (default: {' '.join(FACTORIAL)})",
+        help=f"{' '.join(VARIANTS)}, the baselines {' '.join(BASELINES)}, or module:Class "
+        f"(default, unless there is an --agent: {' '.join(FACTORIAL)})",
+    )  # fmt: skip
+    add(
+        "--agent", nargs="+", action="append", metavar=("LABEL ALGO", "KEY:VALUE"),
+        help="one more agent, with a label and settings of its own; can be repeated",
     )  # fmt: skip
     either = group.add_mutually_exclusive_group().add_argument
     either("--seeds", type=_seed_count, metavar="N", help="train on the seeds 1 to N (default: 5)")
@@ -120,18 +132,23 @@ def _add_compare_options(parser: argparse.ArgumentParser) -> None:
     add("--gym-packages", metavar="MODULE", **names, help="modules that register your envs")
 
     add = parser.add_argument_group("how to score").add_argument
+    add("--measure", choices=MEASURES, help="what the verdicts are on (default: score, that of the final agent)")
     add("--eval-episodes", **count, help="episodes for each final agent and test seed (default: 100)")
     add("--eval-epsilon", type=float, metavar="E", help="their share of random actions (default: 0; Atari 0.01)")
     add("--test-seeds", **seeds, help="seeds of those episodes (default: each training seed has its own)")
     add("--n-evaluations", **count, help="points on the evaluation curves (default: 10)")
 
     add = parser.add_argument_group("where to run").add_argument
-    add("--out", metavar="DIR", help="the study's folder (default: studies/ID)")
+    add("--out", metavar="DIR", help="the study's folder (default: studies/ENV)")
     add("--jobs", **count, help="runs at a time (default: what cores and memory allow; 2 on a GPU)")
     add("--ray-address", metavar="A", help="run on this Ray cluster: auto, or HOST:PORT")
     add("--device", help="the torch device (default: auto)")
     add("--checkpoint-seconds", type=float, metavar="S", help="least time between checkpoints (default: 60)")
-    add("--dry-run", action="store_true", help="check everything and print the plan, but write nothing")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="check everything and print the plan and its estimated time, but write nothing",
+    )
 
 
 class _ExtendList(argparse.Action):

@@ -16,16 +16,16 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-import study_envs
+import study_envs  # noqa: F401  (registers Guess-v0)
 
 from sb3_double_dueling import DoubleDQN, DuelingDQN
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.study import compare
 from sb3_double_dueling.study.reporting import output
-from sb3_double_dueling.study.running import scoring
-from sb3_double_dueling.study.running.envs import find_env, human_scale
+from sb3_double_dueling.study.running import estimate, scoring
+from sb3_double_dueling.study.running.envs import find_envs, human_scale
+from sb3_double_dueling.study.running.experiments import build_experiments
 from sb3_double_dueling.study.running.options import Options
-from sb3_double_dueling.study.running.plan import build_experiments
 from sb3_double_dueling.study.running.run import run_job
 from sb3_double_dueling.study.running.worker import Worker
 
@@ -47,6 +47,7 @@ Guess-v0:
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
     monkeypatch.setattr(output, "draw_figures", lambda results: [])
+    monkeypatch.setattr(estimate, "TRIAL_SECONDS", 0)
 
 
 def arguments(folder, extra=""):
@@ -95,7 +96,7 @@ def test_scores_are_in_the_envs_own_units_and_q_in_the_trained_ones(study):
     summary = pd.read_csv(study / "out/summary.csv").set_index("name")
     assert summary.score["Random policy"].iloc[0] == pytest.approx(25, abs=10)
     assert summary.n_parameters["Double DQN"].iloc[0] == 2 * 8 + 8 + 8 * 2 + 2
-    assert len(list((study / "out/figures").iterdir())) == 14
+    assert len(list((study / "out/figures").iterdir())) == 16
 
 
 def test_it_says_which_sweep_settings_are_the_same_experiment(study):
@@ -223,11 +224,27 @@ def test_a_killed_run_continues_from_its_checkpoint(tmp_path, capsys, name):
         ("--env SpaceInvaders-v5", "Use 'ALE/SpaceInvaders-v5'"),
         ("--env cartpole", "Use 'CartPole-v1'"),
         ("--env LunarLandr-v3", "Did you mean 'LunarLander-v3'"),
-        ("--env Pendulum-v1", "DQN needs discrete actions"),
+        ("--env Pendulum-v1", "For continuous actions use"),
         ("--gym-packages no_such_envs", "'no_such_envs' cannot be imported"),
         ("--gym-packages ./my_envs.py", "'./my_envs.py' cannot be imported"),
         ("--env-kwargs gravty:1", "gravty"),
-        ("--algos ppo", "there is no 'ppo'"),
+        ("--algos PPO", "there is no 'PPO'. Did you mean 'ppo'?"),
+        ("--algos sac", "only supports"),
+        ("--algos maskable_ppo", "the env has no action masks"),
+        ("--algos ddqn ddqn", "lists ddqn twice"),
+        ("--algos ddqn sb3_double_dueling:DoubleDQN", "lists Double DQN twice"),
+        ("--algos study_envs:Guess", "is not an algorithm"),
+        ("--algos study_envs:Nothing", "cannot be imported"),
+        ("--agent ppo", "takes a label, an algorithm"),
+        ("--agent Long ppo n_timesteps:5", "same task for the same steps"),
+        ("--agent Long ppo n_stepz:5", "n_stepz"),
+        ("--agent Near ddqn gamma:0.5 --sweep gamma=0.8,0.9", "'gamma' is set twice"),
+        ("--algos ddqn ppo --sweep n_timesteps=100,200", "cannot join a sweep of n_timesteps"),
+        ("--measure success_rate", "needs 'is_success'"),
+        ("--env study_envs:Gues", "'study_envs:Gues' cannot be imported"),
+        ("--env study_envs.py:Guess", "not a file's"),
+        ("--env study_envs:Path", "must inherit from the gymnasium.Env"),
+        ("--env CartPole-v1 CartPole-v1", "each with its own name"),
         ("--algos dqn --hyperparams gamma:0.9", "vanilla_dqn is the DQN that takes them"),
         ("--hyperparams gama:0.9", "Did you mean 'gamma'"),
         ("--hyperparams gamma:0.9 gamma:0.8", "'gamma' twice"),
@@ -246,7 +263,8 @@ def test_a_killed_run_continues_from_its_checkpoint(tmp_path, capsys, name):
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(tmp_path, capsys, options, message):
-    assert main(["compare", "--env", "CartPole-v1", "--out", str(tmp_path / "out"), *options.split()]) == 2
+    env = [] if "--env " in options else ["--env", "CartPole-v1"]
+    assert main(["compare", *env, "--out", str(tmp_path / "out"), *options.split()]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
@@ -296,24 +314,13 @@ def test_resume_points_a_study_to_compare(study, capsys):
 
 
 def job_for(env, algo="ddqn", eval_episodes=3, hyperparams=None, env_kwargs=None):
+    given = {"hyperparams": hyperparams or {}, "env_kwargs": env_kwargs or {}, "eval_episodes": eval_episodes}
     options = Options(
-        [algo],
-        1,
-        1000,
-        {},
-        "plain",
-        hyperparams or {},
-        env_kwargs or {},
-        [],
-        eval_episodes,
-        None,
-        None,
-        1,
-        "cpu",
-        60,
-    )
-    experiments = build_experiments(find_env(env, []), options)
-    return experiments.baselines.get(algo) or experiments.settings[""]
+        n_envs=1, algos=[algo], seeds=1, n_timesteps=1000, sweep={}, conf_file="plain", gym_packages=[],
+        measure="score", eval_epsilon=None, test_seeds=None, n_evaluations=1, device="cpu", checkpoint_seconds=60,
+        **given,
+    )  # fmt: skip
+    return build_experiments(find_envs(env, [], {}), options, {})[0].jobs[0]
 
 
 def test_atari_references_are_whole_unclipped_games():
@@ -377,17 +384,7 @@ def test_a_sweep_of_envs_cannot_join_baselines_that_played_another(tmp_path, cap
     assert main([*common, "--algos", "dqn"]) == 0
     for algo in ("ddqn", "dqn"):
         assert main([*common, "--algos", algo, "--sweep", "env_kwargs=dict(prize=10),dict(prize=20)"]) == 2
-    assert "cannot join a sweep of env_kwargs" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_script_with_its_own_env_and_no_main_guard(tmp_path):
-    source = Path(study_envs.__file__).read_text().replace('"study_envs:Guess"', "Guess")
-    call = "compare('Guess-v0', algos=['ddqn'], seeds=1, n_timesteps=1200, hyperparams={'gamma': 0.5})"
-    script = tmp_path / "script.py"
-    script.write_text(f"{source}\nfrom sb3_double_dueling.study import compare\nassert {call}.is_complete\n")
-    subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
-    assert (tmp_path / "studies/Guess-v0/report.html").exists()
+        assert "env_kwargs: {} there, {'prize': 10} here" in capsys.readouterr().err
 
 
 def test_env_kwargs_add_to_the_files_and_wrappers_in_a_bad_order_are_refused_first(tmp_path, capsys):

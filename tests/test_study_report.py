@@ -1,4 +1,4 @@
-"""The report, on study folders written by hand, whose right answers are known."""
+"""The report, on study folders written by hand in the format of version 0.1.0, whose right answers are known."""
 
 import html
 import itertools
@@ -25,6 +25,7 @@ FIGURES = {
     "final_scores",
     "loss",
     "overestimation",
+    "predicted_q",
     "target_q",
     "training_reward",
 }
@@ -99,12 +100,13 @@ def write_study(folder, scores, changes=None, **study):
         "eval_episodes": 2,
         "eval_epsilon": 0.05,
         "test_seeds": [],
+        "n_evaluations": 50,
     }
     defaults = {
         "format_version": 1,
         "experiment": experiment,
         "settings": {setting: {} for setting in scores},
-        "baselines": {},
+        "baselines": {run["algo"]: {"gamma": 0.9} for run in runs if run["algo"] in BASELINES},
         "conf_file": "plain",
         "is_shipped": True,
         "overrides": {},
@@ -225,10 +227,9 @@ def test_holm_covers_the_whole_sweep_and_settings_are_never_pooled(tmp_path, no_
     assert list(result.summary.query("algo == 'ddqn'").score) == pytest.approx([5, 0, -0.1])
     alone = stats.ttest_ind(around(5), around(0), equal_var=False).pvalue
     assert alone < 0.05 < 3 * alone
-    assert (result.verdicts.p_holm[0], result.verdicts.verdict[0]) == (
-        pytest.approx(3 * alone),
-        "inconclusive",
-    )
+    first = result.verdicts.query("setting == 'a=0'").iloc[0]
+    # Three verdicts on Double, and two on the option.
+    assert (first.p_holm, first.verdict) == (pytest.approx(5 * alone), "inconclusive")
 
 
 def test_identical_weights_are_reported_even_if_one_run_was_continued(tmp_path, no_figures):
@@ -246,14 +247,31 @@ def test_human_normalized_scores(tmp_path, no_figures):
     assert "| 50% |" in (tmp_path / "summary.md").read_text()
 
 
-def test_figures_show_the_whole_of_each_run(tmp_path):
-    scores = {"a=1": {"ddqn": [10, 30]}, "a=2": {"ddqn": [50, 70]}}
-    plots = {plot.name: plot.figure for plot in draw_figures(read_results(write_study(tmp_path, scores)))}
+def drawn(folder):
+    return {plot.name: plot.figure for plot in draw_figures(read_results(folder)) if plot.figure}
+
+
+def test_sweep_values_share_a_panel_in_their_own_colours_with_95_percent_bands(tmp_path):
+    scores = {"a=1": {"ddqn": [10, 20, 30]}, "a=2": {"ddqn": [50, 60, 70]}}
+    plots = drawn(write_study(tmp_path, scores))
+    margin = stats.ttest_1samp([-10, 0, 10], 0).confidence_interval().high
     for name in ("evaluation_score", "target_q"):
-        for axes, mean in zip(plots[name].axes, [20, 60], strict=True):
-            assert tuple(axes.lines[0].get_xydata()[-1]) == (STEPS, mean)
-            assert axes.collections[0].get_paths()[0].vertices[:, 1].max() == mean + 10
-    assert list(plots["final_scores"].axes[1].lines[0].get_xdata()) == [50, 70]
+        (axes,) = plots[name].axes
+        assert axes.lines[0].get_color() != axes.lines[1].get_color()
+        assert [text.get_text() for text in plots[name].legends[0].texts][:2] == ["a=1", "a=2"]
+        for line, band, mean in zip(axes.lines, axes.collections, [20, 60], strict=False):
+            assert tuple(line.get_xydata()[-1]) == (STEPS, mean)
+            assert band.get_paths()[0].vertices[:, 1].max() == pytest.approx(mean + margin)
+    (axes,) = plots["final_scores"].axes
+    assert list(axes.lines[2].get_xdata()) == [50, 60, 70] and axes.patches[1].get_width() == pytest.approx(2 * margin)
+    for figure in plots.values():
+        assert re.search("3 seeds.*95% confidence", figure.legends[0].get_title().get_text())
+
+
+def test_no_figure_is_empty(tmp_path):
+    plots = drawn(write_study(tmp_path, {"": {"dqn": [1, 2]}}))
+    assert set(plots) == FIGURES - {"target_q", "loss"}
+    assert all(axes.lines for figure in plots.values() for axes in figure.axes)
 
 
 def test_a_short_seed_neither_cuts_the_others_nor_is_extended():
@@ -263,7 +281,7 @@ def test_a_short_seed_neither_cuts_the_others_nor_is_extended():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "is not a study"), ("[1", "damaged"), ("{}", "damaged"), ('{"format_version": 2}', "Upgrade")],
+    [(None, "is not a study"), ("[1", "damaged"), ("{}", "damaged"), ('{"format_version": 3}', "Upgrade")],
 )
 def test_a_folder_that_is_no_study(tmp_path, capsys, content, message):
     if content is not None:
@@ -290,13 +308,13 @@ def test_terminal_codes_in_an_error_reach_neither_terminal_nor_page(tmp_path, no
         assert "Error: no licence" in text and "\x1b" not in text
 
 
-@pytest.mark.parametrize(("intervals", "is_the_cause"), [((10, 100), True), ((10, 10), False), ((10**7, 10**8), False)])
+@pytest.mark.parametrize(("intervals", "is_the_cause"), [((10, 100), True), ((10, 10), False)])
 def test_train_freq_is_blamed_for_identical_weights_only_if_it_is_the_cause(
     tmp_path, no_figures, intervals, is_the_cause
 ):
     settings = {
-        f"target_update_interval={interval}, a={a}": {"target_update_interval": interval, "train_freq": 256}
-        for a, interval in enumerate(intervals)
+        f"target_update_interval={interval}, a={a}": {"target_update_interval": interval, "a": a}
+        for a, interval in itertools.product(range(2), intervals)
     }
     scores = {setting: {"ddqn": [1]} for setting in settings}
     write_study(tmp_path, scores, {("ddqn", 1): {"weights_sha256": "same"}}, settings=settings)
@@ -309,7 +327,7 @@ def test_extras_are_claimed_only_for_the_runs_that_have_them(tmp_path, no_figure
     report(write_study(tmp_path, {name: {"ddqn": [1]} for name in settings}, settings=settings))
     assert (
         "'plain', changed by the sweep. All their runs have LayerNorm. "
-        "Only some sweep values have 10-step returns or prioritized replay."
+        "Only some of their runs have 10-step returns or prioritized replay."
     ) in capsys.readouterr().out
 
 

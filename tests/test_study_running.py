@@ -21,7 +21,7 @@ from sb3_double_dueling.cli import main
 from sb3_double_dueling.common import shell
 from sb3_double_dueling.study import compare, comparison
 from sb3_double_dueling.study.reporting import output
-from sb3_double_dueling.study.running import plan, recorder, scheduler, scoring
+from sb3_double_dueling.study.running import experiments, recorder, scheduler, scoring
 from sb3_double_dueling.study.running.events import Event, Stopped
 from sb3_double_dueling.study.running.run import run_job
 
@@ -29,7 +29,7 @@ from sb3_double_dueling.study.running.run import run_job
 def test_a_run_that_starts_again_leaves_the_users_files(tmp_path):
     job = job_for("Guess-v0", hyperparams={"learning_starts": 1000})
     with pytest.raises(Stopped):
-        run_job(replace(job, algo="dqn", settings={"policy": "MlpPolicy", "n_timesteps": 8}), tmp_path, lambda _: False)
+        run_job(job_for("Guess-v0", "dqn"), tmp_path, lambda _: False)
     (tmp_path / "videos").mkdir()
     mine = [tmp_path / "notes.txt", tmp_path / "videos/first.mp4", tmp_path / "Guess-v0/notes.txt"]
     for path in mine:
@@ -109,11 +109,11 @@ def test_input_past_a_limit_is_refused_with_the_limit(tmp_path, options):
 
 
 def test_only_two_workers_open_the_gpu_and_the_others_keep_the_cores_busy(tmp_path, monkeypatch):
-    checked, used = plan._checked, []
+    checked, used = experiments._checked, []
 
-    def with_a_gpu_for_the_baseline(job, config):
-        job, n_bytes = checked(job, config)
-        return replace(job, device="cuda") if job.algo == "dqn" else job, n_bytes
+    def with_a_gpu_for_the_baseline(job, *config):
+        job = checked(job, *config)
+        return replace(job, device="cuda") if job.agent.name == "dqn" else job
 
     class Idle(InProcess):
         def start(self, job, folder):
@@ -121,10 +121,10 @@ def test_only_two_workers_open_the_gpu_and_the_others_keep_the_cores_busy(tmp_pa
             time.sleep(0.05)
             return Event(1, "done")
 
-    monkeypatch.setattr(plan, "_checked", with_a_gpu_for_the_baseline)
+    monkeypatch.setattr(experiments, "_checked", with_a_gpu_for_the_baseline)
     monkeypatch.setattr(comparison, "Worker", Idle)
     monkeypatch.setattr(comparison, "_capacity", lambda plan: 6)
-    study(tmp_path, algos=["ddqn", "dqn"], seeds=8, jobs=None)
+    study(tmp_path, algos=["ddqn", "dqn"], seeds=8, jobs=None, verbose=False)
     assert sorted(device for _, device in used) == ["cpu"] * 9 + ["cuda"] * 8
     assert len({worker for worker, device in used if device == "cuda"}) <= 2 < len({worker for worker, _ in used})
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from sb3_double_dueling.study.reporting import statistics
-from sb3_double_dueling.study.reporting.statistics import effects, holm, mean_interval
+from sb3_double_dueling.study.reporting.statistics import contrast_of_means, effects, holm, mean_interval
 from sb3_double_dueling.study.reporting.verdicts import EFFECTS
 
 N_STUDIES = 1000
@@ -16,11 +16,12 @@ N_STUDIES = 1000
 def factorial(scores):
     """The report's three effects, from a row of scores for each variant."""
     samples = [dict(enumerate(row)) for row in scores]
-    return effects([list(zip(weights.values(), samples, strict=True)) for weights in EFFECTS.values()])
+    contrasts = [list(zip(weights.values(), samples, strict=True)) for weights in EFFECTS.values()]
+    return effects(list(map(contrast_of_means, contrasts)))
 
 
 def pair(new, old):
-    return effects([[(1, dict(enumerate(new))), (-1, dict(enumerate(old)))]])[0]
+    return effects([contrast_of_means([(1, dict(enumerate(new))), (-1, dict(enumerate(old)))])])[0]
 
 
 def monte_carlo_error(rate):

@@ -13,7 +13,7 @@ import study_envs
 
 from sb3_double_dueling.study import compare, comparison, report
 from sb3_double_dueling.study.reporting import output
-from sb3_double_dueling.study.running import fingerprint
+from sb3_double_dueling.study.running import estimate, fingerprint
 from sb3_double_dueling.study.running.events import Event
 from sb3_double_dueling.study.running.run import run_job
 
@@ -78,11 +78,14 @@ def quick(monkeypatch):
     monkeypatch.setattr(comparison, "Worker", InProcess)
     monkeypatch.setattr(fingerprint, "ROLLOUT_STEPS", 32)
     monkeypatch.setattr(fingerprint, "RETRIES", 8)
+    monkeypatch.setattr(estimate, "TRIAL_SECONDS", 0)
+    monkeypatch.setattr(estimate, "LONGEST_TRIAL", 0.02)
 
 
 def study(folder, env="Guess-v0", **options):
     small = {"algos": ["ddqn"], "seeds": 1, "n_timesteps": 16, "eval_episodes": 2, "n_evaluations": 1, "jobs": 1}
-    options["hyperparams"] = {"gamma": 0.5} | options.get("hyperparams", {})
+    if (hyperparams := options.get("hyperparams", {})) is not None:
+        options["hyperparams"] = {"gamma": 0.5} | hyperparams
     return compare(env, out=folder / "out", **small | options)
 
 
@@ -207,7 +210,7 @@ def test_a_baseline_plays_inside_the_variants_wrappers(tmp_path):
     # As version 0.1.0 wrote it.
     path = tmp_path / "out/study.json"
     content = json.loads(path.read_text())
-    del content["baselines"]["dqn"]["env_wrapper"]
+    del content["envs"]["Guess-v0"]["baselines"]["dqn"]["env_wrapper"]
     path.write_text(json.dumps(content))
     result = report(tmp_path / "out", verbose=False)
     assert "score" not in set(result.verdicts.measure) and "another task" in result.notes[-1]

@@ -71,5 +71,5 @@ def test_a_fifth_variant_changes_no_effect_of_double_or_dueling(fifth, tmp_path)
         "Fifth DQN instead of Dueling Double DQN": 390,
         "Dueling Double DQN instead of SB3 DQN (zoo settings)": 60,
     }
-    legends = [plot.figure.legends[0] for plot in draw_figures(read_results(tmp_path)) if plot.name != "final_scores"]
+    legends = [plot.figure.legends[0] for plot in draw_figures(read_results(tmp_path)) if plot.name == "target_q"]
     assert legends and all("Fifth DQN" in [text.get_text() for text in legend.texts] for legend in legends)

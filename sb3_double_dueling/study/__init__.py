@@ -1,4 +1,4 @@
-"""Comparing the variants over several seeds: :func:`compare` trains and :func:`report` reads the results."""
+"""Comparing agents over several seeds: :func:`compare` trains and :func:`report` reads the results."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,12 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sb3_double_dueling.study.comparison import compare
     from sb3_double_dueling.study.reporting.output import Report, report
+    from sb3_double_dueling.study.running.agents import Agent
 
-__all__ = ["Report", "compare", "report"]
+__all__ = ["Agent", "Report", "compare", "report"]
+# Workers need no plotting, and a report needs no torch.
+_MODULES = {
+    "Agent": "running.agents",
+    "Report": "reporting.output",
+    "compare": "comparison",
+    "report": "reporting.output",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Workers need no plotting, and a report needs no torch.
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{'comparison' if name == 'compare' else 'reporting.output'}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
+import numpy as np
 from rich.console import Console
 
-from sb3_double_dueling.algorithms.variants import ALGOS, BASELINES, FACTORIAL
+from sb3_double_dueling.algorithms.variants import FACTORIAL
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError
-from sb3_double_dueling.study.running.envs import find_env
+from sb3_double_dueling.study.running.agents import Agent
+from sb3_double_dueling.study.running.envs import find_envs
 from sb3_double_dueling.study.running.options import MAX_JOBS, Options, whole_number
 from sb3_double_dueling.study.running.scheduler import AnyWorker, Task, run_tasks
 from sb3_double_dueling.study.running.worker import Worker
@@ -23,18 +25,19 @@ if TYPE_CHECKING:
     from sb3_double_dueling.study.reporting.output import Report
     from sb3_double_dueling.study.running.plan import Plan
 
-# The random policy's share of the work, in runs.
-REFERENCE_WEIGHT = 0.05
-# About how much longer a baseline takes for a step.
-BASELINE_WEIGHT = 4
+# An id, "module:Class", or a class or function that makes an env.
+Env = str | Callable[..., Any]
+
+# How long a worker takes to load its libraries, and the report to draw.
+START_SECONDS = 8
 # Runs at a time on a GPU, where each process takes hundreds of megabytes before it holds any network.
 GPU_JOBS = 2
 
 
 def compare(
-    env: str,
+    env: Env | Sequence[Env] | Mapping[str, Env],
     *,
-    algos: Sequence[str] = FACTORIAL,
+    algos: Sequence[str | type | Agent] = FACTORIAL,
     seeds: int | Sequence[int] = 5,
     n_timesteps: int | None = None,
     sweep: Mapping[str, Sequence[Any]] | None = None,
@@ -42,6 +45,7 @@ def compare(
     hyperparams: Mapping[str, Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     gym_packages: Sequence[str] = (),
+    measure: str = "score",
     eval_episodes: int = 100,
     eval_epsilon: float | None = None,
     test_seeds: Sequence[int] | None = None,
@@ -55,20 +59,22 @@ def compare(
     verbose: bool = True,
 ) -> "Report | None":
     """
-    Train each variant on several seeds, score the final agents, and write a report.
+    Train each agent on several seeds, score the final agents, and write a report.
 
-    The same call again continues the study, tries failed runs again, or adds seeds and variants.
+    The same call again continues the study, tries failed runs again, or adds seeds, agents and envs.
     A run that fails does not raise: see ``Report.is_complete``.
 
-    :param env: A Gymnasium id with discrete actions
-    :param algos: Our variants, and the baselines ``dqn`` and ``qrdqn``, which use the zoo's own settings
+    :param env: A Gymnasium id, or a class or function that makes an env; or a list of those, or a dict by name
+    :param algos: Our variants and other algorithms, such as ``"ppo"``, by name or class. :class:`Agent` gives one a
+        label or settings of its own
     :param seeds: A number N for the training seeds 1 to N, or a list of seeds
     :param n_timesteps: Env steps for each run; by default, what the settings say
-    :param sweep: Values to try, by hyperparameter; several keys give every combination
+    :param sweep: Values to try, by hyperparameter, each against the first; several keys give every combination
     :param conf_file: The name of shipped settings, such as ``"plain"``, or a hyperparameter file of the zoo
     :param hyperparams: Changes to those settings
     :param env_kwargs: Arguments for the env
     :param gym_packages: Modules to import, which register envs
+    :param measure: What the verdicts are on: ``"score"``, ``"auc"``, ``"success_rate"`` or ``"cpu_seconds"``
     :param eval_episodes: Episodes for each final agent, on each test seed
     :param eval_epsilon: Their probability of a random action; by default 0, and 0.01 on Atari
     :param test_seeds: Seeds of the final episodes; by default each training seed has its own episodes
@@ -78,15 +84,16 @@ def compare(
     :param device: The torch device of each run
     :param checkpoint_seconds: The least time between the checkpoints of a run
     :param out: The study's folder; by default ``studies/<env>``
-    :param dry_run: Check everything and print the plan, but write nothing
-    :param verbose: Whether to print progress and the result
+    :param dry_run: Check everything and print the plan and its estimated time, but write nothing
+    :param verbose: Whether to print the estimated time, progress and the result
     :return: The report, or None for a dry run
     :raises ValueError: Before any training, if an argument is wrong or the folder holds something else
     """
     packages = [gym_packages] if isinstance(gym_packages, str) else list(gym_packages)
+    n_envs = len(env) if isinstance(env, list | tuple | Mapping) else 1
     options = Options(
-        algos, seeds, n_timesteps, sweep or {}, os.fspath(conf_file), hyperparams or {}, env_kwargs or {},
-        packages, eval_episodes, eval_epsilon, test_seeds, n_evaluations, device, checkpoint_seconds,
+        n_envs, algos, seeds, n_timesteps, sweep or {}, os.fspath(conf_file), hyperparams or {}, env_kwargs or {},
+        packages, measure, eval_episodes, eval_epsilon, test_seeds, n_evaluations, device, checkpoint_seconds,
     )  # fmt: skip
     jobs = None if jobs is None else whole_number("jobs", jobs, highest=MAX_JOBS)
     if ray_address is not None and importlib.util.find_spec("ray") is None:
@@ -95,8 +102,10 @@ def compare(
         if device not in ("auto", "cpu"):
             raise StudyError(f"Runs on Ray reserve no GPU, so device cannot be '{device}' there.")
         options.device = "cpu"
-    spec = find_env(env, packages)
-    folder = Path("studies", spec.id.replace("/", "-")) if out is None else Path(out).expanduser()
+    specs = find_envs(env, packages, options.env_kwargs)
+    names = [spec.id.replace("/", "-") for spec in specs]
+    names[3:] = [f"{n_envs - 3}_more"] * (n_envs > 3)
+    folder = Path("studies", "+".join(names)) if out is None else Path(out).expanduser()
     files.check_usable(folder)
     if not dry_run and (folder / files.LOCK).exists():
         with files.locked(folder):  # A second process hears at once.
@@ -104,24 +113,27 @@ def compare(
 
     # Only now, since torch and the plotting take seconds to load.
     from sb3_double_dueling.study.reporting.output import report
-    from sb3_double_dueling.study.running.plan import build_experiments, make_plan
+    from sb3_double_dueling.study.running.experiments import build_experiments
+    from sb3_double_dueling.study.running.plan import make_plan
 
-    experiments = build_experiments(spec, options)
+    recorded = files.read_study(folder)["envs"] if (folder / files.STUDY).exists() else {}
+    experiments = build_experiments(specs, options, recorded)
     plan = make_plan(options, experiments, folder)
     console = Console(stderr=not dry_run, quiet=not verbose, markup=False, highlight=False, emoji=False)
     if dry_run:
         _check_tasks(plan, folder, console)
-        pace = "on Ray" if ray_address else _pace(_remaining_tasks(plan, folder), jobs, _capacity(plan))[2]
-        _print_plan(plan, folder, pace, console)
+        _print_plan(plan, folder, console)
+        _announce(plan, folder, jobs, (jobs or 1) if ray_address else _capacity(plan), console)
+        gigabytes = max(job.n_bytes for job in plan.jobs.values()) / 1e9
+        console.print(f"A run needs about {gigabytes:.1f} GB. Nothing was written.")
         return None
     with _workers(ray_address, plan) as (make_worker, capacity), files.locked(folder):
         plan = make_plan(options, experiments, folder)  # Another process may have added runs meanwhile.
         fingerprints = _check_tasks(plan, folder, console)
         files.write_json(folder / files.STUDY, plan.study)
         files.write_json(folder / files.TASK, fingerprints)
-        if tasks := _remaining_tasks(plan, folder):
-            n_workers, n_gpu_workers, pace = _pace(tasks, jobs, capacity)
-            console.print(_headline(plan, folder, pace), soft_wrap=True)
+        tasks, n_workers, n_gpu_workers = _announce(plan, folder, jobs, capacity, console)
+        if tasks:
             run_tasks(tasks, make_worker, n_workers, n_gpu_workers, console)
         return report(folder, verbose=verbose)
 
@@ -146,12 +158,44 @@ def _check_tasks(plan: "Plan", folder: Path, console: Console) -> dict[str, Any]
     return record
 
 
-def _pace(tasks: list[Task], jobs: int | None, capacity: int) -> tuple[int, int, str]:
-    """How many workers to start, how many of them may use a GPU, and both in words."""
-    n_on_gpu = sum(task.uses_gpu for task in tasks)
+def _announce(
+    plan: "Plan", folder: Path, jobs: int | None, capacity: int, console: Console
+) -> tuple[list[Task], int, int]:
+    """Say what is left to do, and how long it will take. Gives its tasks, the workers, and how many may use a GPU."""
+    from sb3_double_dueling.study.running.estimate import estimate_seconds
+
+    records = {name: files.read_record(folder / name) for name in plan.jobs}
+    left = {name: job for name, job in plan.jobs.items() if records[name]["status"] != "finished"}
+    if not left:
+        return [], 0, 0
+    n_on_gpu = sum(job.device != "cpu" for job in left.values())
     n_gpu_workers = min(jobs or min(GPU_JOBS, capacity), n_on_gpu)
-    n_workers = min(jobs or capacity, len(tasks) - n_on_gpu + n_gpu_workers)
-    return n_workers, n_gpu_workers, f"{n_workers} at a time" + f" ({n_gpu_workers} on the GPU)" * bool(n_on_gpu)
+    n_workers = min(jobs or capacity, len(left) - n_on_gpu + n_gpu_workers)
+    n_left, n_runs = (sum(not job.is_reference for job in each.values()) for each in (left, plan.jobs))
+    envs = ", ".join(dict.fromkeys(job.spec.id for job in plan.jobs.values()))
+    pace = f"{n_workers} at a time" + f" ({n_gpu_workers} on the GPU)" * bool(n_on_gpu)
+    console.print(f"{envs}: {n_left} of {n_runs} runs to do, {pace}, in {folder}", soft_wrap=True)
+    console.print(f"The verdicts will be on the {files.MEASURES[plan.study['experiment']['measure']]}.")
+
+    seconds = np.ones((len(left), 2)) if console.quiet else np.array(estimate_seconds(left.values()))
+    progress = np.array([records[name].get("progress", 0) for name in left])
+    work = seconds * (1 - progress[:, None])
+    if np.isnan(work).any():
+        console.print("The time cannot be estimated, since a short trial of a run failed.")
+    else:
+        wall = START_SECONDS + np.maximum(work.sum(0) / min(n_workers, capacity), work.max(0))
+        console.print(f"Estimated time: {_about(wall)} ({_about(work.sum(0))} of one core).", soft_wrap=True)
+    tasks = []
+    for (name, job), weight, done in zip(left.items(), np.nan_to_num(seconds.mean(1), nan=1), progress, strict=True):
+        parts = ["Random policy"] if job.is_reference else [job.agent.record["label"], job.setting, f"seed {job.seed}"]
+        label = ", ".join(filter(None, [job.spec.id * (len(plan.study["envs"]) > 1), *parts]))
+        tasks.append(Task(label, cloudpickle.dumps(job), folder / name, weight, done, job.device != "cpu"))
+    return tasks, n_workers, n_gpu_workers
+
+
+def _about(seconds: np.ndarray) -> str:
+    low, high = seconds
+    return f"about {files.duration(high)}" if high < 1.2 * low else f"{files.duration(low)} to {files.duration(high)}"
 
 
 def _workers(ray_address: str | None, plan: "Plan") -> AbstractContextManager[tuple[Callable[[], AnyWorker], int]]:
@@ -160,7 +204,8 @@ def _workers(ray_address: str | None, plan: "Plan") -> AbstractContextManager[tu
         return nullcontext((Worker, _capacity(plan)))
     from sb3_double_dueling.study.running.cluster import ray_workers
 
-    return ray_workers(ray_address, next(iter(plan.jobs.values())).gym_packages, max(plan.run_bytes.values()))
+    packages = {package for job in plan.jobs.values() for package in job.gym_packages}
+    return ray_workers(ray_address, sorted(packages), max(job.n_bytes for job in plan.jobs.values()))
 
 
 def _capacity(plan: "Plan") -> int:
@@ -169,13 +214,13 @@ def _capacity(plan: "Plan") -> int:
 
     memory = available_memory()
     # The variants measure their replay and refuse in time. SB3's would be killed hours later.
-    for algo in BASELINES:
-        if plan.run_bytes.get(algo, 0) > memory:
+    for job in plan.jobs.values():
+        if job.n_bytes > memory and not job.agent.is_variant:
             raise StudyError(
-                f"{algo} on the zoo's settings needs {plan.run_bytes[algo] / 1e9:.0f} GB, and "
+                f"{job.agent.name} on {job.spec.id} needs {job.n_bytes / 1e9:.0f} GB, and "
                 f"{memory / 1e9:.0f} GB is available. Lower n_timesteps, or leave it out."
             )
-    return max(min(_n_cores(), memory // max(plan.run_bytes.values())), 1)
+    return max(min(_n_cores(), memory // max(job.n_bytes for job in plan.jobs.values())), 1)
 
 
 def _n_cores() -> int:
@@ -185,40 +230,17 @@ def _n_cores() -> int:
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
-def _remaining_tasks(plan: "Plan", folder: Path) -> list[Task]:
-    longest = max(job.settings["n_timesteps"] for job in plan.jobs.values())
-    tasks = []
-    for name, job in plan.jobs.items():
-        record = files.read_record(folder / name)
-        if record["status"] != "finished":
-            parts = ["Random policy"] if job.is_reference else [ALGOS[job.algo].label, job.setting, f"seed {job.seed}"]
-            weight = REFERENCE_WEIGHT if job.is_reference else job.settings["n_timesteps"] / longest
-            weight *= BASELINE_WEIGHT if job.algo in BASELINES else 1
-            label = ", ".join(filter(None, parts))
-            progress = record.get("progress", 0)
-            tasks.append(Task(label, cloudpickle.dumps(job), folder / name, weight, progress, job.device != "cpu"))
-    return tasks
-
-
-def _headline(plan: "Plan", folder: Path, pace: str) -> str:
-    statuses = [files.read_record(folder / name)["status"] for name, job in plan.jobs.items() if not job.is_reference]
-    n_left = len(statuses) - statuses.count("finished")
-    return f"{plan.study['experiment']['env']}: {n_left} of {len(statuses)} runs to do, {pace}, in {folder}"
-
-
-def _print_plan(plan: "Plan", folder: Path, pace: str, console: Console) -> None:
+def _print_plan(plan: "Plan", folder: Path, console: Console) -> None:
+    blocks = {"Evaluation": plan.study["experiment"]}
+    for name, env in plan.study["envs"].items():
+        blocks |= {f"{name}, {setting or 'the variants'}": block for setting, block in env["settings"].items()}
+        blocks |= {f"{name}, {algo}": block for algo, block in env["baselines"].items()}
+    blocks |= {f"{algo}'s own": agent["settings"] for algo, agent in plan.study["agents"].items() if agent["settings"]}
     lines = []
-    blocks = {name or "The variants": block for name, block in plan.study["settings"].items()}
-    for name, block in (blocks | plan.study["baselines"]).items():
+    for name, block in blocks.items():
         lines += [f"{name}:", *(f"  {key}: {files.brief(value)}" for key, value in block.items())]
-    lines += [
-        "Evaluation:",
-        *(f"  {key}: {files.brief(value)}" for key, value in plan.study["experiment"].items()),
-        "Runs:",
-    ]
+    lines.append("Runs:")
     for name, job in plan.jobs.items():
         if not job.is_reference:
             lines.append(f"  {name}: seed {job.seed}, on {job.device}, {files.read_record(folder / name)['status']}")
-    gigabytes = max(plan.run_bytes.values()) / 1e9
-    lines += [_headline(plan, folder, pace), f"A run needs about {gigabytes:.1f} GB. Nothing was written."]
     console.print("\n".join(lines), soft_wrap=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +13,10 @@ from urllib.parse import unquote
 import yaml
 from filelock import FileLock, Timeout
 
+from sb3_double_dueling.algorithms.variants import BASELINES, VARIANTS
 from sb3_double_dueling.storage.files import atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 STUDY = "study.json"
 TASK = "task.json"
@@ -27,7 +29,18 @@ EVALUATIONS = "evaluations.csv"
 TRAINING = "training.csv"
 TARGET_Q = "target_q.csv"
 
+# What a verdict can be on: a column of runs.csv, and its name.
+MEASURES = {
+    "score": "final score",
+    "auc": "area under the learning curve",
+    "success_rate": "success rate",
+    "cpu_seconds": "CPU time",
+}
+
 WRAPPERS = ("env_wrapper", "vec_env_wrapper")
+# The settings that all of a study's agents must agree on.
+TASK_KEYS = ("n_timesteps", "env_kwargs", *WRAPPERS)
+ADAPTERS = "sb3_double_dueling.study.running.adapters."
 # The shipped wrappers that only prepare what an agent learns from. The zoo's baselines have their own.
 _PREPROCESSING = {
     "sb3_double_dueling.zoo.observations.flatten_if_needed": (),
@@ -83,10 +96,29 @@ def brief(value: Any) -> Any:
     return f"<{unquote(tag[1]) if tag else type(value).__name__} {digest(value)}>"
 
 
+def duration(seconds: float) -> str:
+    value, unit = (
+        (seconds, "s") if seconds < 120 else (seconds / 60, "min") if seconds < 7200 else (seconds / 3600, "h")
+    )
+    return "-" if math.isnan(seconds) else f"{value:,.{1 if value < 10 else 0}f} {unit}"
+
+
+def label(value: Any) -> str:
+    """A value as part of a name. It is the same in every process, so it has no addresses."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return re.sub(r"<class '(?:\w+\.)*(\w+)'>| at 0x\w+", r"\1", " ".join(str(value).split()))
+
+
+def as_list(wrappers: Any) -> list[Any]:
+    return wrappers if isinstance(wrappers, list) else [wrappers] if wrappers else []
+
+
 def task_of(settings: dict[str, Any]) -> dict[str, Any]:
     """The part of a block of settings that decides what is played, rather than how it is learned."""
-    listed = {key: settings.get(key) or [] for key in WRAPPERS}
-    listed = {key: entries if isinstance(entries, list) else [entries] for key, entries in listed.items()}
+    listed = {
+        key: [each for each in as_list(settings.get(key)) if not str(each).startswith(ADAPTERS)] for key in WRAPPERS
+    }
     if all(_is_preprocessing(entry) for entries in listed.values() for entry in entries):
         listed = {key: [] for key in WRAPPERS}
     return {"env_kwargs": settings.get("env_kwargs", {}), **listed}
@@ -105,10 +137,6 @@ def wrappers_to_share(settings: dict[str, Any], is_atari: bool) -> dict[str, Any
     return {key: task[key] for key in WRAPPERS if task[key] or key == "env_wrapper"} if is_needed else {}
 
 
-def has_wrappers(settings: dict[str, Any], wrappers: dict[str, Any]) -> bool:
-    return all(task_of(settings)[key] == entries for key, entries in wrappers.items())
-
-
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode())
@@ -117,7 +145,38 @@ def write_text(path: Path, text: str) -> None:
 def read_study(folder: Path) -> dict[str, Any]:
     if not (folder / STUDY).is_file():
         raise StudyError(f"{folder} is not a study: it has no {STUDY}. Give the --out folder of `compare`.")
-    return read_json(folder / STUDY)
+    study = read_json(folder / STUDY)
+    return _upgraded(study) if study["format_version"] == 1 else study
+
+
+def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had one env, only agents with a name of ours, and a sweep's values only in its settings' names."""
+    experiment = old["experiment"] | {"measure": "score"}
+    name, _ = experiment.pop("env"), experiment.pop("env_kwargs")
+    env = {key: old.pop(key) for key in ("settings", "baselines", "references", "is_atari", "human_scale")}
+    env |= {"eval_epsilon": experiment.pop("eval_epsilon"), "has_masks": None}  # None marks such an env.
+    keys = "|".join(re.escape(key) for block in env["settings"].values() for key in block) or r"\w+"
+    return old | {
+        "experiment": experiment,
+        "envs": {name: env},
+        "sweep": {
+            setting: dict(part.split("=", 1) for part in re.split(rf", (?=(?:{keys})=)", setting) if part)
+            for setting in env["settings"]
+        },
+        "agents": {run["algo"]: known_agent(run["algo"]) for run in old["runs"]},
+        "runs": [{"env": name} | run for run in old["runs"]],
+    }
+
+
+def known_agent(name: str) -> dict[str, Any]:
+    """
+    How study.json describes an algorithm of our tables. A user's agent changes what differs.
+
+    ``parent`` is the nearest of those algorithms, and ``is_labelled`` says that the label is to be shown as it is.
+    """
+    is_variant = name in VARIANTS
+    shown = VARIANTS[name].label if is_variant else BASELINES[name][1]
+    return {"label": shown, "is_labelled": False, "parent": name, "is_variant": is_variant, "settings": {}, "code": ""}
 
 
 def read_record(run_folder: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The report's prose: what was run, what a reader must know about it, and the method."""
+"""The report's prose: what was run, and what a reader must know about it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,52 +7,61 @@ from typing import Any
 
 import pandas as pd
 
-from sb3_double_dueling.algorithms.variants import ALGOS, BASELINES, VARIANTS
 from sb3_double_dueling.common import shell
-from sb3_double_dueling.study.folder import brief
-from sb3_double_dueling.study.reporting.figures import MAX_DRAWN_SETTINGS
-from sb3_double_dueling.study.reporting.results import Results
+from sb3_double_dueling.study.folder import MEASURES, brief
+from sb3_double_dueling.study.reporting.figures import MAX_DRAWN_CELLS
+from sb3_double_dueling.study.reporting.results import ALL_ENVS, Results
 from sb3_double_dueling.study.reporting.statistics import MIN_SEEDS
 from sb3_double_dueling.study.reporting.verdicts import NO_VERDICT
 
-# A note names the runs of this many settings and variants, and counts the rest.
+# A note names the runs of this many settings and agents, and counts the rest.
 MAX_NAMED = 4
 
 
 def describe_setup(results: Results) -> list[str]:
-    study, experiment = results.study, results.study["experiment"]
+    study, experiment, envs = results.study, results.study["experiment"], results.study["envs"]
+    blocks = [block for env in envs.values() for block in env["settings"].values()]
     lines = []
-    if set(results.algos) & VARIANTS.keys():
+    if variants := [study["agents"][algo] for algo in results.algos if results.is_variant(algo)]:
         source = f"the shipped settings '{study['conf_file']}'" if study["is_shipped"] else study["conf_file"]
         changes = [_pairs(study["overrides"])] * bool(study["overrides"]) + ["the sweep"] * any(results.settings)
         lines.append(f"The variants use {source}{f', changed by {_with_and(changes)}' if changes else ''}.")
-        lines[-1] += _describe_extras([list(_extras(block)) for block in study["settings"].values()])
-    if set(results.algos) & BASELINES.keys():
-        lines.append("Baselines use the zoo's own settings, so more than the algorithm differs")
-        lines[-1] += ". Every sweep value shows the same runs of them." if len(results.settings) > 1 else "."
-    if experiment["env_kwargs"]:
-        lines.append(f"The env is made with {_pairs(experiment['env_kwargs'])}.")
+        lines[-1] += _describe_extras([list(_extras(block | own["settings"])) for block in blocks for own in variants])
+    for algo in results.algos:
+        own, sources = study["agents"][algo]["settings"], results.sources.get(algo, {})
+        tuned = [env for env, source in sources.items() if source != "defaults"]
+        base = "the zoo's settings" if tuned else "its constructor's defaults" if sources else "those settings"
+        if 0 < len(tuned) < len(sources):
+            base += f" on {_with_and(tuned)}, and its constructor's defaults elsewhere"
+        if own or sources:
+            changed = f", changed by {_pairs(own)}" * bool(own)
+            lines.append(f"{study['agents'][algo]['label']} uses {base}{changed}.")
+    if results.sources:
+        lines[-1] += " With a baseline, more than the algorithm differs."
+        lines[-1] += " Every sweep value shows the same runs of it." * (len(results.settings) > 1)
+    env_kwargs = [block.get("env_kwargs") for block in blocks]
+    if env_kwargs[0] and all(each == env_kwargs[0] for each in env_kwargs):
+        lines.append(f"{'Each' if len(envs) > 1 else 'The'} env is made with {_pairs(env_kwargs[0])}.")
     budgets = " or ".join(f"{steps:,}" for steps in sorted(results.runs.planned_timesteps.dropna().unique()))
+    epsilons = " or ".join(sorted({f"{env['eval_epsilon']:g}" for env in envs.values()}))
     seeds = experiment["test_seeds"]
     lines.append(
         f"A run's score is the mean of {experiment['eval_episodes']} fresh episodes"
         + (f" on each of the test seeds {_listed(seeds)}," if seeds else "")
         + " of its final agent"
         + (f", after {budgets} steps" if budgets else "")
-        + f": whole games, unclipped, with epsilon {experiment['eval_epsilon']:g}."
+        + f": whole games, unclipped, with epsilon {epsilons}."
     )
-    return lines
+    return [*lines, f"The verdicts are on the {MEASURES[results.measure]}, as was fixed before training."]
 
 
-def _describe_extras(by_setting: list[list[str]]) -> str:
-    found = sorted({extra for extras in by_setting for extra in extras})
-    if not found:
-        return " Their runs are plain: one-step returns, uniform replay, no LayerNorm."
-    common = [extra for extra in found if all(extra in extras for extras in by_setting)]
+def _describe_extras(by_run: list[list[str]]) -> str:
+    found = sorted({extra for extras in by_run for extra in extras})
+    common = [extra for extra in found if all(extra in extras for extras in by_run)]
     text = f" All their runs have {_with_and(common)}." if common else ""
     if others := [extra for extra in found if extra not in common]:
-        text += f" Only some sweep values have {' or '.join(others)}."
-    return f"{text} Such extras can hide what Double and Dueling do; the shipped settings 'plain' have none."
+        text += f" Only some of their runs have {' or '.join(others)}."
+    return text and f"{text} Such extras can hide what Double and Dueling do; the shipped settings 'plain' have none."
 
 
 def _extras(block: dict[str, Any]) -> Iterator[str]:
@@ -64,9 +73,22 @@ def _extras(block: dict[str, Any]) -> Iterator[str]:
         yield "LayerNorm"
 
 
+def explain_overall(results: Results) -> str:
+    if results.is_human_normalized:
+        scale = "0 is published random play and 1 a human"
+    elif results.measure in ("score", "auc"):
+        scale = "0 is the random policy, and the run that ended furthest from it is 1 (or −1, if below)"
+    else:
+        scale = "1 is the slowest run" if results.measure == "cpu_seconds" else "1 is success in every episode"
+    return (
+        f"The interquartile mean (IQM) of the {MEASURES[results.measure]} over all runs. On each env, {scale}. "
+        "Brackets hold 95% intervals, from a bootstrap stratified by env."
+    )
+
+
 def explain_summary(summary: pd.DataFrame) -> str:
     fixed = " (over episodes, for a fixed policy)" * bool(summary.algo.isna().any())
-    return f"Brackets hold 95% t intervals over the seeds{fixed}."
+    return f"Brackets hold 95% t intervals over the seeds{fixed}. AUC is the evaluation curve's mean height."
 
 
 def explain_verdicts(verdicts: pd.DataFrame, why_none: str) -> str:
@@ -79,33 +101,49 @@ def explain_verdicts(verdicts: pd.DataFrame, why_none: str) -> str:
     answers = {
         f"A verdict takes {MIN_SEEDS} seeds or more.": verdicts.verdict == NO_VERDICT,
         "The interaction is what Double adds with Dueling, less what it adds without.": is_interaction,
+        "An option's effect is its mean over the variants and the other options' values.": (verdicts.setting == "")
+        & verdicts.question.str.match(r"\w+="),
+        "Effects on all envs are in the IQM's units.": verdicts.env == ALL_ENVS,
         f"Verdicts allow for {n_tests} tests, so excluding zero is not enough.": excludes_zero & is_open,
-        "Leaving out runs that failed can flatter a variant.": verdicts.runs_left_out > 0,
+        "Leaving out runs that failed can flatter an agent.": verdicts.runs_left_out > 0,
     }
     return " ".join(answer for answer, applies in answers.items() if applies.any())
 
 
 def cautions(results: Results) -> list[str]:
     """Everything that is missing from the tables and figures, or that could mislead."""
-    notes = [*_run_notes(results), *_same_experiments(results), *dict.fromkeys(results.problems)]
-    for algo in results.on_other_tasks:
+    notes = [*_run_notes(results), *_overestimation_notes(results), *_same_experiments(results)]
+    notes += dict.fromkeys(results.problems)
+    masked = [name for name, env in results.study["envs"].items() if env["has_masks"]]
+    runs = results.runs[results.runs.env.isin(masked)]
+    unmasked = {run.algo for run in runs.itertuples() if results.records.get(run.folder, {}).get("masked") is False}
+    if names := [results.labels[algo] for algo in results.algos if algo in unmasked]:
+        notes.append(f"{_with_and(names)} trained and played without the action masks of {_with_and(masked)}.")
+    if any(len(set(env["references"].values())) > 1 for env in results.study["envs"].values()):
+        notes.append("The sweep changes the env or its wrappers, so a value that helps may only make the task easier.")
+    for algo in sorted(results.on_other_tasks):
         notes.append(
-            f"{ALGOS[algo].label} played without the variants' wrappers, so its score is of another task "
+            f"{results.labels[algo]} played without the variants' wrappers, so its score is of another task "
             "and gets no verdict. A study in a new folder gives it the same wrappers."
         )
-    if len(results.settings) > MAX_DRAWN_SETTINGS:
-        notes.append(f"There are no figures for more than {MAX_DRAWN_SETTINGS} sweep values; see summary.csv.")
-    for library, versions in results.versions.items():
-        if len(versions) > 1:
-            notes.append(f"The runs used different versions of {library}: {_listed(sorted(versions))}.")
+    if len(list(results.cells())) > MAX_DRAWN_CELLS:
+        notes.append(f"Past {MAX_DRAWN_CELLS} combinations of env, sweep value and agent, no curves are drawn.")
+    for library, found in versions(results).items():
+        if len(found) > 1:
+            notes.append(f"The runs used different versions of {library}: {_listed(found)}.")
     return notes
+
+
+def versions(results: Results) -> dict[str, list[str]]:
+    table = pd.DataFrame([record["versions"] for record in results.records.values()])
+    return {library: sorted(set(table[library].dropna())) for library in table}
 
 
 def _run_notes(results: Results) -> Iterator[str]:
     runs = results.runs
     finished = runs[runs.status == "finished"]
     for error, group in runs[runs.status == "failed"].groupby("error", sort=False):
-        yield f"Failed, and left out of the scores and figures: {_name_runs(group)}. {error}"
+        yield f"Failed, and left out of the scores and figures: {_name_runs(results, group)}. {error}"
     remarks = {
         "Not finished, and left out; the same command continues": runs[runs.status == "unfinished"],
         "Failed at first, and finished on a later try (runs.csv has the error)": finished[finished.n_failures > 0],
@@ -116,18 +154,13 @@ def _run_notes(results: Results) -> Iterator[str]:
             runs.folder.isin(results.unchecked_runs)
         ],
         "Made no update, so the scores are those of untrained networks": finished[finished.n_updates == 0],
-        "Overestimation could not be measured, since every state was too near a time limit": finished[
-            finished.n_states == 0
+        f"Have no {MEASURES[results.measure]}, and so no part in the verdicts": finished[
+            finished[results.measure].isna()
         ],
     }
     for remark, group in remarks.items():
         if len(group):
-            yield f"{remark}: {_name_runs(group)}."
-    if n_left_out := finished.n_left_out.sum():
-        yield (
-            f"Overestimation leaves out {n_left_out:,} of {n_left_out + finished.n_states.sum():,} states, "
-            "which were too near a time limit that the env does not let us lift."
-        )
+            yield f"{remark}: {_name_runs(results, group)}."
     if caps := _listed(f"{cap:,}" for cap in sorted(results.step_caps)):
         yield (
             f"Evaluation stopped episodes that had not ended after {caps} steps: "
@@ -137,101 +170,81 @@ def _run_notes(results: Results) -> Iterator[str]:
         )
 
 
-def _name_runs(runs: pd.DataFrame) -> str:
+def _overestimation_notes(results: Results) -> Iterator[str]:
+    for env, runs in results.runs.groupby("env", sort=False):
+        if results.overestimation_column(env) == "seen_overestimation":
+            measured = (
+                "so overestimation is measured only as far as it is seen: what Q promised for the steps before the "
+                f"cut, less what they paid. An error that all states share shows at {runs.seen_share.mean():.0%} "
+                "of its size"
+            )
+        elif n_left_out := runs.n_left_out.sum():
+            measured = f"so overestimation leaves out {n_left_out:,} of {n_left_out + runs.n_states.sum():,} states"
+        else:
+            continue
+        yield (
+            f"{env} cuts episodes before their whole return is known, {measured}. To measure the rest, switch off the "
+            "env's own time limit, and set the same limit with --env-kwargs max_episode_steps:N."
+        )
+
+
+def _name_runs(results: Results, runs: pd.DataFrame) -> str:
     names, n_named = [], 0
-    for (setting, algo), group in islice(runs.groupby(["setting", "algo"], sort=False), MAX_NAMED):
+    for (env, setting, algo), group in islice(runs.groupby(["env", "setting", "algo"], sort=False), MAX_NAMED):
         n_named += len(group)
         seeds = f"seed{'s' * (len(group) > 1)} {_listed(group.seed)}"
-        names.append(f"{ALGOS[algo].label}{f' at {setting}' if setting else ''}, {seeds}")
+        names.append(f"{results.labels[algo]}{_where(results, env, setting)}, {seeds}")
     others = [f"and {len(runs) - n_named} more runs (see runs.csv)"] if len(runs) > n_named else []
     return "; ".join(names + others)
 
 
+def _where(results: Results, env: str, setting: str = "") -> str:
+    return f" on {env}" * (len(results.envs) > 1) + f" at {setting}" * bool(setting)
+
+
 def _same_experiments(results: Results) -> Iterator[str]:
     """Find the settings, and the variants, whose final weights agree for every seed that they share."""
-    finished = results.runs[(results.runs.status == "finished") & results.runs.algo.isin(VARIANTS)]
-    for settings in _identical_groups(finished, "setting", "algo"):
-        yield (
-            f"{_with_and(settings)} are the same experiment: they gave identical weights in every "
-            "pair of unbroken runs, so they are not separate evidence."
-            + " The weights change only once every train_freq steps, so shorter target intervals act alike."
-            * _intervals_act_alike([results.study["settings"][setting] for setting in settings])
-        )
-    for setting, group in finished.groupby("setting", sort=False):
-        for algos in _identical_groups(group, "algo", "setting"):
+    runs = results.runs[(results.runs.status == "finished") & results.runs.algo.map(results.is_variant)]
+    for env, finished in runs.groupby("env", sort=False):
+        for settings in _identical_groups(finished, "setting", "algo"):
+            points = pd.DataFrame([results.study["sweep"][setting] for setting in settings])
             yield (
-                f"{_with_and([ALGOS[algo].label for algo in algos])} gave identical weights for every seed"
-                f"{f' at {setting}' if setting else ''}: the Double target never chose another action, "
-                "as when the target network is copied before every update. One curve hides the other."
+                f"{_with_and(settings)} are the same experiment{_where(results, env)}: they gave identical weights "
+                "in every pair of unbroken runs, so they are not separate evidence."
+                + " Weights change only once every train_freq steps, so shorter target intervals act alike."
+                * bool(points.nunique().get("target_update_interval", 0) > 1)
             )
-
-
-def _intervals_act_alike(blocks: list[dict[str, Any]]) -> bool:
-    """Whether the target intervals differ, but each copies the network between any two rounds of updates."""
-    intervals = [block.get("target_update_interval") for block in blocks]
-    return len(set(intervals)) > 1 and all(
-        interval
-        and isinstance(block.get("train_freq"), int)
-        and interval <= block["train_freq"] * block.get("n_envs", 1)
-        for interval, block in zip(intervals, blocks, strict=True)
-    )
+        for setting, group in finished.groupby("setting", sort=False):
+            for algos in _identical_groups(group, "algo", "setting"):
+                yield (
+                    f"{_with_and([results.labels[algo] for algo in algos])} gave identical weights for every seed"
+                    f"{_where(results, env, setting)}, so one curve hides the other. Double DQN is vanilla DQN "
+                    "when the target network is copied before every update."
+                )
 
 
 def _identical_groups(runs: pd.DataFrame, compared: str, held: str) -> list[list[str]]:
     # A continued run starts its episodes in progress again, so it differs even from its own twin.
     comparable = runs[(runs.n_updates > 0) & (runs.continued_from == 0)]
+    twins = comparable[comparable.weights_sha256.duplicated(keep=False)]
     hashes = comparable.pivot(index=[held, "seed"], columns=compared, values="weights_sha256")
-    groups = {name: [name] for name in runs[compared].unique() if name in hashes}
-    twins = comparable[comparable.weights_sha256.duplicated(keep=False)].groupby("weights_sha256")[compared]
-    candidates = {frozenset(pair) for _, names in twins for pair in combinations(names, 2)}
+    groups = {name: [name] for name in twins[compared].unique()}
     for first, second in combinations(list(groups), 2):
-        if {first, second} in candidates and first in groups and second in groups:
+        if first in groups and second in groups:
             shared = hashes[[first, second]].dropna()
             if len(shared) and (shared[first] == shared[second]).all():
                 groups[first] += groups.pop(second)
     return [group for group in groups.values() if len(group) > 1]
 
 
-def describe_method(results: Results) -> list[str]:
-    lines = [
-        "The seed is the unit. Each run gives one score, and brackets hold 95% t intervals over the seeds. "
-        "For the policies that do not learn, the interval is over episodes. No agent is picked by its "
-        "score. Time is a run's mean wall time in training, without evaluation.",
-        "The effect of Double is the mean score of the two Double variants less that of the other two, and "
-        "likewise for Dueling. The interaction is what Double adds with Dueling, less what it adds "
-        "without. Where a variant is missing, pairs are compared instead. Any other algorithm is compared "
-        "with the one of these four that has the most changes.",
-        "Each effect is a Welch t contrast. Runs that share a seed can be alike, so a contrast of four "
-        "variants takes the larger of Welch's standard error and the seed-by-seed one. Holm's correction "
-        "covers all the score verdicts together, at 5%, and the overestimation verdicts apart. The "
-        "intervals are not corrected, so one can exclude zero and still be inconclusive. Fewer than "
-        f"{MIN_SEEDS} seeds give no verdict.",
-        "'Seeds to settle' is the number for each variant that would find an effect of the size and spread "
-        "seen here 80% of the time. It is a rough guide. Inconclusive does not mean that there is no "
-        "effect.",
-        "Overestimation is the mean of max Q, less the discounted return really obtained, over the states "
-        "of separate greedy episodes of the final agent. It is in the units that the agent trains on: its "
-        "gamma, clipping, life ends and reward normalization. Episodes roll on past a time limit until the "
-        "discount is below 1%; Q never stands in for the return.",
-    ]
-    if scale := results.study["human_scale"]:
-        lines.append(
-            f"Human-normalized scores put published random play ({scale['random']:,g}) at 0% and a human "
-            f"({scale['human']:,g}) at 100%, as tabulated in DeepMind's dqn_zoo for no-op starts."
-        )
-    if results.study["is_atari"]:
-        lines.append("The best constant action is chosen on some games and scored on others, with epsilon 0.")
-    return lines
-
-
-def replay_command(results: Results) -> str | None:
-    """The zoo's command that shows the first finished run's agent."""
+def watch_command(results: Results) -> str | None:
+    """The zoo's command that shows an agent, for the first run that the zoo can rebuild by itself."""
     for run in results.runs[results.runs.status == "finished"].itertuples():
-        folder = results.folder / run.folder
-        env, packages = results.study["experiment"]["env"], results.study["gym_packages"]
-        words = ["python", "-m", "rl_zoo3.enjoy", "--algo", run.algo, "--env", env]
-        words += ["-f", str(folder.parent.parent), "--exp-id", folder.name.rpartition("_")[2]]
-        return shell.join(words + (["--gym-packages", *packages] if packages else []))
+        if (options := results.records[run.folder].get("enjoy_options")) is not None:
+            folder = (results.folder / run.folder).absolute()
+            words = ["python", "-m", "rl_zoo3.enjoy", "--algo", run.algo, "--env", run.env]
+            words += ["-f", str(folder.parent.parent), "--exp-id", folder.name.rpartition("_")[2]]
+            return shell.join(words + options)
     return None
 
 

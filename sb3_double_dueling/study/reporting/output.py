@@ -9,19 +9,19 @@ from typing import Any
 
 import jinja2
 import matplotlib.style
+import numpy as np
 import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from sb3_double_dueling.algorithms.variants import ALGOS, VARIANTS
 from sb3_double_dueling.storage.files import atomic_write
-from sb3_double_dueling.study.folder import brief, write_text
+from sb3_double_dueling.study.folder import EVALUATIONS, MEASURES, brief, write_text
 from sb3_double_dueling.study.reporting import notes, tables
-from sb3_double_dueling.study.reporting.figures import STYLE, draw_figures
-from sb3_double_dueling.study.reporting.results import Results, read_results, summarize
-from sb3_double_dueling.study.reporting.verdicts import overestimation_verdicts, score_verdicts
+from sb3_double_dueling.study.reporting.figures import STYLE, agent_looks, draw_figures
+from sb3_double_dueling.study.reporting.results import Results, read_results, summarize, summarize_overall
+from sb3_double_dueling.study.reporting.verdicts import main_verdicts, overestimation_verdicts
 
 _TERMINAL_STYLES = {"helps": "bold green", "hurts": "bold red", "overestimates": "bold", "underestimates": "bold"}
 
@@ -33,7 +33,8 @@ class Report:
 
     :param path: Its report.html
     :param runs: A row for each planned run, as in runs.csv
-    :param summary: A row for each setting and variant, as in summary.csv
+    :param summary: A row for each env, setting and agent, as in summary.csv
+    :param overall: With several envs, a row for each setting and agent, as in overall.csv
     :param verdicts: A row for each question, as in verdicts.csv
     :param notes: What is missing from the tables, or could mislead
     :param is_complete: Whether every planned run finished
@@ -42,6 +43,7 @@ class Report:
     path: Path
     runs: pd.DataFrame
     summary: pd.DataFrame
+    overall: pd.DataFrame
     verdicts: pd.DataFrame
     notes: list[str]
     is_complete: bool
@@ -59,43 +61,62 @@ def report(folder: str | os.PathLike[str], *, verbose: bool = True) -> Report:
     :raises ValueError: If the folder holds no study that this version can read
     """
     results = read_results(Path(folder).expanduser())
-    summary, scores, biases = summarize(results), score_verdicts(results), overestimation_verdicts(results)
-    verdicts = pd.concat([frame for frame in (scores, biases) if len(frame)] or [scores], ignore_index=True)
-    cautions = notes.cautions(results)
-    cells = tables.summary_cells(summary)
+    summary, overall = summarize(results), summarize_overall(results)
+    changes, biases = main_verdicts(results), overestimation_verdicts(results)
+    verdicts = pd.concat([frame for frame in (changes, biases) if len(frame)] or [changes], ignore_index=True)
+    cautions, measure = notes.cautions(results), MEASURES[results.measure]
+    # Each has a title, its cells, and a line on how to read them.
+    sections = [
+        ("Final agents", tables.summary_cells(summary, results), notes.explain_summary(summary)),
+        ("Over all envs", tables.overall_cells(overall).iloc[:, 1:], notes.explain_overall(results)),
+        (
+            "Do the changes help?",
+            tables.verdict_cells(changes, "Change", f"Effect on {measure}"),
+            notes.explain_verdicts(changes, "it takes finished runs of two agents, or of two sweep values"),
+        ),
+        (
+            "Is Q above the true return?",
+            tables.verdict_cells(biases, "Agent", "Q less true return"),
+            notes.explain_verdicts(biases, "no finished run has measured it"),
+        ),
+    ]
+    frames = {"runs": results.runs, "summary": summary, "verdicts": verdicts, "overall": overall}
+    if len(results.envs) == 1:
+        del sections[1], frames["overall"]
+        sections = [(title, cells.drop(columns="Env", errors="ignore"), text) for title, cells, text in sections]
+    for name, frame in frames.items():
+        write_text(results.folder / f"{name}.csv", frame.to_csv(index=False, lineterminator="\n"))
+    write_text(results.folder / "summary.md", tables.to_markdown(sections[0][1]))
+    write_text(results.folder / "summary.tex", tables.to_latex(sections[0][1]))
+    _write_for_the_zoo(results)
     content: dict[str, Any] = {
-        "env": results.study["experiment"]["env"],
+        "title": ", ".join(results.envs),
         "setup": notes.describe_setup(results),
         "cautions": cautions,
-        # Each has a title, its cells, and a line on how to read them.
-        "sections": [
-            ("Final agents", cells, notes.explain_summary(summary)),
-            (
-                "Do the changes help?",
-                tables.verdict_cells(scores, "Change", "Effect on score"),
-                notes.explain_verdicts(scores, "it takes finished runs of two or more variants"),
-            ),
-            (
-                "Is Q above the true return?",
-                tables.verdict_cells(biases, "Variant", "Q less true return"),
-                notes.explain_verdicts(biases, "no finished run has measured it"),
-            ),
-        ],
+        "sections": [(title, tables.by_heading(cells), text) for title, cells, text in sections],
+        "watch_command": notes.watch_command(results),
     }
     path = results.folder / "report.html"
-    for name, text in {
-        "runs.csv": results.runs.to_csv(index=False, lineterminator="\n"),
-        "summary.csv": summary.to_csv(index=False, lineterminator="\n"),
-        "verdicts.csv": verdicts.to_csv(index=False, lineterminator="\n"),
-        "summary.md": tables.to_markdown(cells),
-        "summary.tex": tables.to_latex(cells),
-    }.items():
-        write_text(results.folder / name, text)
     write_text(path, _render_html(results, content))
     if verbose:
         _print(path, **content)
     is_complete = bool((results.runs.status == "finished").all()) and not results.problems
-    return Report(path, results.runs, summary, verdicts, cautions, is_complete)
+    return Report(path, results.runs, summary, overall, verdicts, cautions, is_complete)
+
+
+def _write_for_the_zoo(results: Results) -> None:
+    """
+    Give each finished run the evaluations.npz that the zoo's ``all_plots`` reads.
+
+    It wants two or more points, all with the same two or more episodes, and takes their mean. Our last point has more
+    episodes than the others, so each point's mean stands in the file twice.
+    """
+    for name, logs in results.curves.items():
+        if not (path := results.folder / name / "evaluations.npz").exists():
+            log = pd.concat([logs[EVALUATIONS]] * (1 + (len(logs[EVALUATIONS]) == 1)))
+            scores, successes = (log[[column] * 2].to_numpy() for column in ("score", "success_rate"))
+            with atomic_write(path) as file:
+                np.savez(file, timesteps=log.timesteps.to_numpy(int), results=scores, successes=successes)
 
 
 def _save_figures(results: Results) -> list[dict[str, str]]:
@@ -104,6 +125,8 @@ def _save_figures(results: Results) -> list[dict[str, str]]:
     saved = []
     with matplotlib.style.context(["default", STYLE]):
         for name, title, caption, figure in draw_figures(results):
+            if figure is None:
+                continue
             png = io.BytesIO()
             figure.savefig(png, format="png", dpi=150)
             with atomic_write(results.folder / "figures" / f"{name}.png") as file:
@@ -116,44 +139,45 @@ def _save_figures(results: Results) -> list[dict[str, str]]:
 
 
 def _render_html(results: Results, content: dict[str, Any]) -> str:
-    blocks = {ALGOS[algo].label: block for algo, block in results.study["baselines"].items()}
-    if set(results.algos) & VARIANTS.keys():
-        blocks = {name or "The variants": block for name, block in results.study["settings"].items()} | blocks
+    blocks: dict[str, Any] = {}
+    for name, env in results.study["envs"].items():
+        shared = env["settings"] if any(map(results.is_variant, results.algos)) else {}
+        blocks |= {f"{name}: {setting or 'the variants'}": block for setting, block in shared.items()}
+        blocks |= {f"{name}: {results.labels[algo]}": block for algo, block in env["baselines"].items()}
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     return environment.get_template("report.html.j2").render(
         **content,
         figures=_save_figures(results),
-        method=notes.describe_method(results),
+        envs=results.study["envs"],
         blocks=blocks,
         seeds=sorted(set(results.runs.seed)),
-        versions={library: ", ".join(sorted(found)) for library, found in results.versions.items()},
-        replay_command=notes.replay_command(results),
-        colours={algo.label: algo.colour for algo in ALGOS.values()},
+        versions=notes.versions(results),
+        colours={results.labels[algo]: colour for algo, (colour, _) in agent_looks(results).items()},
         is_text=tables.is_text,
         brief=brief,
     )
 
 
 def _print(
-    path: Path, env: str, setup: list[str], cautions: list[str], sections: list[tuple[str, pd.DataFrame, str]]
+    path: Path, title: str, setup: list[str], cautions: list[str], sections: list[Any], watch_command: str | None
 ) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 160
-    console.print(f"\n{env}", style="bold")
+    console.print(f"\n{title}", style="bold")
     console.print("\n".join(setup), soft_wrap=not console.is_terminal)
-    for title, cells, explanation in sections:
-        console.print(f"\n{title}", style="bold")
-        if "Setting" in cells:
-            for setting, rows in cells.groupby("Setting", sort=False):
-                console.print(setting or "Outside the sweep", style="italic")
-                _print_table(console, rows.drop(columns="Setting"))
-        elif not cells.empty:
+    for heading, groups, explanation in sections:
+        console.print(f"\n{heading}", style="bold")
+        for place, cells in groups:
+            if place:
+                console.print(place, style="italic")
             _print_table(console, cells)
         console.print(explanation, style="dim", soft_wrap=not console.is_terminal)
     console.print()
     for caution in cautions:
         console.print(f"Note: {caution}", style="yellow", soft_wrap=not console.is_terminal)
+    if watch_command:
+        console.print(f"To watch an agent: {watch_command}", soft_wrap=True)
     console.print(f"Figures and method: {path}", soft_wrap=True)
 
 

@@ -2,9 +2,13 @@
 
 import math
 import re
+from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 
+from sb3_double_dueling.study.folder import duration
+from sb3_double_dueling.study.reporting.results import Results
 from sb3_double_dueling.study.reporting.statistics import MAX_SEEDS
 
 MISSING = "-"
@@ -12,54 +16,84 @@ MISSING = "-"
 _LATEX_SIGNS = str.maketrans({"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"})
 
 
-def summary_cells(summary: pd.DataFrame) -> pd.DataFrame:
-    """The summary for reading. A column that says nothing in this study is left out."""
-    rows = [
-        {
-            "Setting": row.setting,
-            "Variant": row.name,
-            "Seeds": _count(row.seeds),
-            "Failed": _count(row.failed),
-            "Unfinished": _count(row.unfinished),
-            "Steps": _count(row.timesteps),
-            "Mean score": _interval(row.score, row.score_low, row.score_high),
-            "Median": _interval(row.median),
-            "Human": MISSING if math.isnan(row.human_normalized) else f"{row.human_normalized:.0%}",
-            "Overestimation": _interval(row.overestimation, row.overestimation_low, row.overestimation_high),
-            "Params": _count(row.n_parameters),
-            "Time": _duration(row.training_seconds),
-        }
-        for row in summary.itertuples()
-    ]
-    is_needed = {
-        "Setting": (summary.setting != "").any(),
-        "Unfinished": summary.unfinished.sum() > 0,
-        "Steps": any(steps > 1.01 * summary.timesteps.min() for steps in summary.timesteps.dropna()),
-        "Human": summary.human_normalized.notna().any(),
-    }
-    return pd.DataFrame(rows).drop(columns=[name for name, needed in is_needed.items() if not needed])
+def summary_cells(summary: pd.DataFrame, results: Results) -> pd.DataFrame:
+    """The summary for reading."""
+    kinds = {env: results.overestimation_column(env) for env in results.envs}
+    rows = []
+    for row in summary.itertuples():
+
+        def interval(name: str, row: Any = row) -> str:
+            return _interval(*(getattr(row, name + end) for end in ("", "_low", "_high")))
+
+        def measure(name: str, brief: str) -> str:
+            return interval(name) if name == results.measure and brief != MISSING else brief
+
+        is_seen = kinds[row.env] == "seen_overestimation"
+        rows.append(
+            _place(row)
+            | {
+                "Agent": row.name,
+                "Seeds": _count(row.seeds),
+                "Failed": _count(row.failed) if summary.failed.any() else MISSING,
+                "Unfinished": _count(row.unfinished) if summary.unfinished.any() else MISSING,
+                "Steps": _count(row.timesteps) if results.has_unequal_steps else MISSING,
+                "Mean score": interval("score"),
+                "Median": _interval(row.median),
+                "Human": _percent(row.human_normalized),
+                "AUC": measure("auc", _interval(row.auc)),
+                "Success": measure("success_rate", _percent(row.success_rate)),
+                "Overestimation": MISSING if is_seen else interval("overestimation"),
+                "Seen overestimation": interval("seen_overestimation") if is_seen else MISSING,
+                "Params": _count(row.n_parameters),
+                "CPU time": measure("cpu_seconds", duration(row.cpu_seconds)),
+                # Runs of version 0.1.0 have no other.
+                "Time": duration(row.training_seconds) if math.isnan(row.cpu_seconds) else MISSING,
+            }
+        )
+    return _table(rows)
+
+
+def overall_cells(overall: pd.DataFrame) -> pd.DataFrame:
+    return _table(
+        _place(row) | {"Agent": row.name, "Seeds": _count(row.seeds), "IQM": _interval(*row[-3:])}
+        for row in overall.itertuples()
+    )
 
 
 def verdict_cells(verdicts: pd.DataFrame, question: str, estimate: str) -> pd.DataFrame:
-    rows = [
-        {
-            "Setting": row.setting,
+    return _table(
+        _place(row)
+        | {
             question: row.question,
             "Verdict": row.verdict,
             estimate: _interval(row.estimate, row.low, row.high, signed=True),
             "p (Holm)": _p_value(row.p_holm),
             "Seeds to settle": _seeds(row.seeds_needed),
-            "Runs left out": _count(row.runs_left_out),
+            "Runs left out": _count(row.runs_left_out) if verdicts.runs_left_out.any() else MISSING,
         }
         for row in verdicts.itertuples()
-    ]
-    is_needed = {"Setting": (verdicts.setting != "").any(), "Runs left out": verdicts.runs_left_out.any()}
-    unneeded = [name for name, needed in is_needed.items() if not needed]
-    return pd.DataFrame(rows).drop(columns=unneeded, errors="ignore")
+    )
+
+
+def _place(row: Any) -> dict[str, str]:
+    return {"Env": row.env, "Setting": row.setting}
+
+
+def _table(rows: Iterable[dict[str, str]]) -> pd.DataFrame:
+    """A column that says nothing in this study is left out."""
+    cells = pd.DataFrame(rows)
+    return cells.loc[:, ~cells.isin(["", MISSING]).all()]
+
+
+def by_heading(cells: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """The rows in groups, each under its env and setting."""
+    places = [name for name in ("Env", "Setting") if name in cells]
+    groups = cells.groupby(places, sort=False) if places else [((), cells)] * (not cells.empty)
+    return [(": ".join(filter(None, place)), rows.drop(columns=places)) for place, rows in groups]
 
 
 def is_text(column: str) -> bool:
-    return column in ("Setting", "Variant", "Change", "Verdict")
+    return column in ("Env", "Setting", "Agent", "Change", "Verdict")
 
 
 def to_markdown(cells: pd.DataFrame) -> str:
@@ -100,13 +134,8 @@ def _count(value: float) -> str:
     return MISSING if pd.isna(value) else f"{value:,}"
 
 
-def _duration(seconds: float) -> str:
-    if math.isnan(seconds):
-        return MISSING
-    value, unit = (
-        (seconds, "s") if seconds < 120 else (seconds / 60, "min") if seconds < 7200 else (seconds / 3600, "h")
-    )
-    return f"{value:.{1 if value < 10 else 0}f} {unit}"
+def _percent(share: float) -> str:
+    return MISSING if math.isnan(share) else f"{share:.0%}"
 
 
 def _p_value(p: float) -> str:

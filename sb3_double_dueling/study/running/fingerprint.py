@@ -5,22 +5,24 @@ import random
 import sys
 import time
 from collections.abc import Iterable
-from contextlib import closing, redirect_stdout, suppress
+from contextlib import redirect_stdout, suppress
 from copy import deepcopy
 from io import StringIO
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
-from rl_zoo3.utils import get_class_by_name, get_wrapper_class
+from rl_zoo3.utils import get_class_by_name
+from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError, as_json, digest
 from sb3_double_dueling.study.running.jobs import Job
-from sb3_double_dueling.study.running.scoring import seeded
+from sb3_double_dueling.study.running.scoring import play_randomly, seeded
 from sb3_double_dueling.study.running.user_code import code_behind
 
 # A rollout ends at whichever comes first.
@@ -43,7 +45,7 @@ def check_tasks(jobs: Iterable[Job], folder: Path, started: list[str]) -> tuple[
     path = folder / files.TASK
     record: dict[str, Any] = files.read_json(path) if path.exists() else {"tasks": {}, "unchecked_runs": started}
     not_compared: list[str] = []
-    for key, job in {digest(files.task_of(as_json(job.settings))): job for job in jobs}.items():
+    for key, job in {digest([job.spec.id, files.task_of(as_json(job.settings))]): job for job in jobs}.items():
         old = record["tasks"].get(key, {})
         new = _agreed(_fingerprint(job), _fingerprint(job))
         deadline = time.monotonic() + RETRY_SECONDS
@@ -79,40 +81,37 @@ def _fingerprint(job: Job) -> Fingerprint:
         next(iter(entry)) if isinstance(entry, dict) else entry for key in files.WRAPPERS for entry in task[key]
     ]
     classes = [get_class_by_name(name) if isinstance(name, str) else name for name in wrappers]
-    with seeded(0), redirect_stdout(StringIO()):
-        monitor: Monitor = Monitor(spec.make(**task["env_kwargs"]))
-        with closing(get_wrapper_class(task)(monitor)) as env:  # type: ignore[misc]
-            described = {
-                "time limit": task["env_kwargs"].get("max_episode_steps") or spec.max_episode_steps,
-                "registered arguments": [registered, spec.additional_wrappers],
-                "spaces": [str(env.observation_space), str(env.action_space)],
-                _CODE: code_behind([creator, type(env.unwrapped), classes, registered, task]),
-            }
-            return {part: [digest(as_json(value))] for part, value in described.items()} | _rollout(env, monitor)
+    with seeded(0), redirect_stdout(StringIO()), job.make_env(task) as env:
+        described = {
+            "time limit": task["env_kwargs"].get("max_episode_steps") or spec.max_episode_steps,
+            "registered arguments": [registered, spec.additional_wrappers],
+            "spaces": [files.label(env.observation_space), str(env.action_space)],
+            _CODE: code_behind([creator, type(env.unwrapped), classes, registered, task]),
+        }
+        played = _rollout(env, job.has_masks)
+    return {part: [digest(as_json(value))] for part, value in described.items()} | played
 
 
-def _rollout(env: gym.Env, monitor: Monitor) -> Fingerprint:
+def _rollout(env: gym.Env, has_masks: bool) -> Fingerprint:
     """Play seeded random actions, and take digests after 1, 2, 4, ... steps."""
     hashes = {part: hashlib.sha256() for part in ("observations", "rewards", "episode ends")}
     digests: Fingerprint = {part: [] for part in hashes}
-    deadline = time.monotonic() + ROLLOUT_SECONDS
-    actions = deepcopy(env.action_space)
-    actions.seed(0)
+    monitor: Any = unwrap_wrapper(env, Monitor)
     with suppress(Exception):  # An env that breaks on the way is for the runs to report.
-        env.reset(seed=0)
-        for step in range(1, ROLLOUT_STEPS + 1):
-            observation, reward, terminated, truncated, _ = env.step(actions.sample())
-            flat = gym.spaces.flatten(env.observation_space, observation)
+        steps = islice(play_randomly(env, has_masks, ROLLOUT_SECONDS), ROLLOUT_STEPS)
+        for step, (observation, reward, *ends, _) in enumerate(steps, 1):
             # The monitor has the reward that is scored, from before any wrapper.
             for running, values in zip(
-                hashes.values(), (flat, [reward, *monitor.rewards[-1:]], [terminated, truncated]), strict=True
+                hashes.values(), (observation, (reward, *monitor.rewards[-1:]), ends), strict=True
             ):
-                running.update(np.asarray(values, np.float32).tobytes())
+                running.update(_as_bytes(values))
             if step.bit_count() == 1:
                 for part, running in hashes.items():
                     digests[part].append(running.hexdigest()[:12])
-            if time.monotonic() > deadline:
-                break
-            if terminated or truncated:
-                env.reset()
     return digests
+
+
+def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, dict | tuple):
+        return b"".join(map(_as_bytes, value.values() if isinstance(value, dict) else value))
+    return value.encode() if isinstance(value, str) else np.asarray(value, np.float32).tobytes()

@@ -14,8 +14,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import ALGOS, get_wrapper_class
+from stable_baselines3.common.monitor import Monitor
 
+from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.common import shell
+from sb3_double_dueling.study.running.agents import AgentSpec
 from sb3_double_dueling.zoo import register
 
 NO_SETTINGS = str(Path(__file__).with_name("empty.yml"))
@@ -27,11 +31,13 @@ class Job:
     :param spec: The env's registration, which a notebook or script may have made itself
     :param settings: The zoo's block of hyperparameters, in full
     :param is_reference: Whether to score the policies that do not learn, instead of training
+    :param has_masks: Whether the env says which actions are legal
+    :param n_bytes: About how much memory the run needs
     """
 
     spec: EnvSpec
     gym_packages: Sequence[str]
-    algo: str
+    agent: AgentSpec
     setting: str
     seed: int
     settings: dict[str, Any]
@@ -43,28 +49,52 @@ class Job:
     checkpoint_seconds: float
     command: str = shell.join(sys.orig_argv)
     is_reference: bool = False
+    has_masks: bool = False
+    n_bytes: int = 0
 
     @property
     def env_name(self) -> str:
         """The env's id as the zoo writes it in file names."""
         return self.spec.id.replace("/", "-")
 
+    @contextmanager
+    def registered(self) -> Iterator[None]:
+        """Put the env and the agent into the tables where the zoo looks for them, for a while."""
+        for package in self.gym_packages:
+            importlib.import_module(package)
+        register()
+        name, algorithm = self.agent.name, self.agent.algorithm
+        entries: list[tuple[Any, str, Any]] = [(gym.registry, self.spec.id, self.spec), (ALGOS, name, algorithm)]
+        if self.agent.is_variant:
+            entries.append((VARIANTS, name, VARIANTS[self.agent.record["parent"]]._replace(class_path=algorithm)))
+        before = [table.get(key) for table, key, _ in entries]
+        try:
+            for table, key, value in entries:
+                table[key] = value
+            yield
+        finally:
+            for (table, key, _), value in zip(entries, before, strict=True):
+                table[key] = value
+                if value is None:
+                    del table[key]
+
+    def make_env(self, settings: dict[str, Any]) -> gym.Env:
+        """One env, as the zoo would make and wrap it under these settings."""
+        env: gym.Env = Monitor(self.spec.make(**copy.deepcopy(settings.get("env_kwargs", {}))))
+        return (get_wrapper_class(settings) or (lambda env: env))(env)
+
     def manager(
-        self, folder: Path, config: str | None = NO_SETTINGS, seeded: bool = True, **options: Any
+        self, folder: Path, config: str = NO_SETTINGS, seeded: bool = True, **options: Any
     ) -> ExperimentManager:
         """
-        The zoo's manager for this run, writing into ``folder``.
+        The zoo's manager for this run, writing into ``folder``. Use it within ``registered``.
 
         :param seeded: Whether its model seeds the process: every device's generator, and cuDNN's settings
         """
-        for package in self.gym_packages:
-            importlib.import_module(package)
-        gym.registry[self.spec.id] = self.spec
-        register()
         settings = copy.deepcopy(self.settings)  # The zoo and SB3 edit what they are given.
         env_kwargs = settings.get("env_kwargs")
         args = argparse.Namespace(
-            algo=self.algo,
+            algo=self.agent.name,
             env=self.spec.id,
             seed=self.seed,
             env_kwargs=env_kwargs,
@@ -72,7 +102,7 @@ class Job:
         )
         manager = ExperimentManager(
             args,
-            self.algo,
+            self.agent.name,
             self.spec.id,
             str(folder),
             eval_freq=-1,
@@ -91,7 +121,7 @@ class Job:
     @contextmanager
     def scratch_experiment(self, **options: Any) -> Iterator[tuple[ExperimentManager, Any, dict[str, Any]]]:
         """The manager, its model and its settings, for when nothing is trained or kept."""
-        with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        with self.registered(), TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             manager = self.manager(Path(scratch), **options)
             model, settings = manager.setup_experiment()  # type: ignore[misc]
             with closing(model.env):  # type: ignore[type-var]

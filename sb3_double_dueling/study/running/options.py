@@ -2,15 +2,14 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sb3_double_dueling.algorithms.variants import ALGOS
 from sb3_double_dueling.common.counts import as_count, is_number
-from sb3_double_dueling.study.folder import StudyError
+from sb3_double_dueling.study.folder import MEASURES, StudyError, label
+from sb3_double_dueling.study.running.agents import Agent
 
 MAX_RUNS = 10_000
 MAX_EVAL_EPISODES = 100_000  # for one agent, over all the test seeds
@@ -24,7 +23,8 @@ whole_number = partial(as_count, error=StudyError)
 class Options:
     """The arguments of :func:`~sb3_double_dueling.study.compare` that say what to run."""
 
-    algos: Sequence[str]
+    n_envs: int
+    algos: Any
     seeds: Any
     n_timesteps: int | None
     sweep: Mapping[str, Sequence[Any]]
@@ -32,6 +32,7 @@ class Options:
     hyperparams: Mapping[str, Any]
     env_kwargs: Mapping[str, Any]
     gym_packages: Sequence[str]
+    measure: str
     eval_episodes: int
     eval_epsilon: float | None
     test_seeds: Any
@@ -40,10 +41,10 @@ class Options:
     checkpoint_seconds: float
 
     def __post_init__(self) -> None:
-        self.algos = _distinct("algos", self.algos)
-        for algo in self.algos:
-            if algo not in ALGOS:
-                raise StudyError(f"algos: there is no '{algo}'. Choose from {', '.join(ALGOS)}.")
+        algos = _distinct("algos", [self.algos] if isinstance(self.algos, str | type | Agent) else self.algos)
+        self.algos = [algo if isinstance(algo, Agent) else Agent(algo) for algo in algos]
+        if self.measure not in list(MEASURES):
+            raise StudyError(f"measure must be one of {', '.join(MEASURES)}, not {self.measure!r}.")
         if not isinstance(self.seeds, Iterable):
             self.seeds = range(1, whole_number("seeds", self.seeds, highest=MAX_RUNS) + 1)
         self.seeds = _seeds("seeds", self.seeds)
@@ -66,14 +67,17 @@ class Options:
         for first, second in itertools.combinations(givers, 2):
             for key in set(first) & set(second):
                 raise StudyError(f"'{key}' is set twice among sweep, hyperparams and its own option.")
-        n_runs = len(self.algos) * len(self.seeds) * math.prod(map(len, self.sweep.values()))
+        for agent in self.algos:
+            for key in agent.settings.keys() & self.sweep.keys():
+                raise StudyError(f"'{key}' is set twice: by the sweep, and by the agent {agent}.")
+        n_runs = self.n_envs * len(self.algos) * len(self.seeds) * math.prod(map(len, self.sweep.values()))
         if n_runs > MAX_RUNS:
             raise StudyError(f"That makes {n_runs:,} runs; one command takes up to {MAX_RUNS:,}.")
 
     def sweep_points(self) -> dict[str, dict[str, Any]]:
         """Each combination of the sweep's values, by name. No sweep is one point with an empty name."""
         points = [dict(zip(self.sweep, row, strict=True)) for row in itertools.product(*self.sweep.values())]
-        return {", ".join(f"{key}={_label(value)}" for key, value in point.items()): point for point in points}
+        return {", ".join(f"{key}={label(value)}" for key, value in point.items()): point for point in points}
 
 
 def _number(name: str, value: Any, most: float = math.inf) -> float:
@@ -97,15 +101,8 @@ def _distinct(name: str, values: Any) -> list[Any]:
     if not listed:
         raise StudyError(f"{name} must be a list of one value or more, not {values!r}.")
     seen = set()
-    for label in map(_label, listed):
-        if label in seen:
-            raise StudyError(f"{name} lists {label} twice, which would count one experiment as two.")
-        seen.add(label)
+    for text in map(label, listed):
+        if text in seen:
+            raise StudyError(f"{name} lists {text} twice, which would count one experiment as two.")
+        seen.add(text)
     return listed
-
-
-def _label(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    # The same in every process: no addresses.
-    return re.sub(r"<class '(?:\w+\.)*(\w+)'>| at 0x\w+", r"\1", " ".join(str(value).split()))

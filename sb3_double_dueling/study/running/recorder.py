@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_double_dueling.envs.episodes import monitored_rewards
 from sb3_double_dueling.study import folder as files
@@ -22,9 +23,13 @@ CHECKPOINT_SPACING = 20
 TRAINING_SHARE = 0.85
 
 
+class StepsSpent(Exception):
+    """Ends a rollout that would go past the planned steps, as PPO's can by thousands."""
+
+
 class Recorder(BaseCallback):
     """
-    Does its work between rollouts, where the run's state is consistent.
+    Does its work between rollouts, where an off-policy run's state is consistent.
 
     :param notify: Reports an event, and returns whether to go on
     :param save_checkpoint: None for a baseline, which cannot be continued
@@ -46,21 +51,24 @@ class Recorder(BaseCallback):
         self._interval = max(job.checkpoint_seconds, PROGRESS_SECONDS)
         self.training: list[dict[str, float]] = []
         self.evaluations: list[dict[str, float]] = []
-        self._totals = {"cumulative_reward": 0.0, "training_seconds": 0.0, "evaluation_seconds": 0.0}
+        self._totals = dict.fromkeys(
+            ["cumulative_reward", "cpu_seconds", "training_seconds", "evaluation_seconds"], 0.0
+        )
         self._scores: list[float] = []
-        self._losses: list[float] = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("training", "evaluations", "_totals", "_scores", "_losses")}
+        return {name: getattr(self, name) for name in ("training", "evaluations", "_totals", "_scores")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._totals.setdefault("cpu_seconds", math.nan)  # Version 0.1.0 did not count them.
         # An evaluation that was stopped halfway is still due.
         last = self.evaluations[-1]["timesteps"] if self.evaluations else 0
         self._next_evaluation = self._next_multiple(self._job.n_evaluations, int(last))
 
     def _on_training_start(self) -> None:
         self._clock = self._next_progress = time.monotonic()
+        self._cpu_clock, self._is_on_policy = time.process_time(), not isinstance(self.model, OffPolicyAlgorithm)
         self._next_checkpoint = self._clock + self._interval
         self._next_row = self._next_multiple(TRAINING_ROWS)
         self._next_evaluation = self._next_multiple(self._job.n_evaluations)
@@ -73,27 +81,30 @@ class Recorder(BaseCallback):
         return -(-(step * n_parts // self._planned + 1) * self._planned // n_parts)
 
     def _on_step(self) -> bool:
-        rewards = self.locals["rewards"] if self._normalize is None else self._normalize.get_original_reward()
-        self._totals["cumulative_reward"] += sum(rewards.tolist())
-        if self.locals["dones"].any():
+        # ARS shows its callbacks neither rewards nor ends.
+        rewards = self.locals.get("rewards") if self._normalize is None else self._normalize.get_original_reward()
+        self._totals["cumulative_reward"] += math.nan if rewards is None else sum(rewards.tolist())
+        if "dones" not in self.locals or self.locals["dones"].any():
             # A monitor starts a new list with each game, and not with each life.
             before, self._games = self._games, monitored_rewards(self.training_env)
             self._scores += [sum(old) for old, new in zip(before, self._games, strict=True) if old is not new]
         if self.num_timesteps >= self._next_row:
             self._add_training_row()
+        if self._is_on_policy:  # Its rollouts are long, and its policy stands still in them.
+            if self.num_timesteps > self._planned:
+                raise StepsSpent
+            if self.num_timesteps > self._next_evaluation:
+                self._evaluate()
+            self._report()
         return True
 
     def _add_training_row(self) -> None:
         self._next_row = self._next_multiple(TRAINING_ROWS)
         row = {"timesteps": self.model.num_timesteps, "n_episodes": len(self._scores), "score_sum": sum(self._scores)}
-        loss = sum(self._losses) / len(self._losses) if self._losses else math.nan
-        self.training.append(row | {"cumulative_reward": self._totals["cumulative_reward"], "loss": loss})
-        self._scores, self._losses = [], []
+        self.training.append(row | {"cumulative_reward": self._totals["cumulative_reward"]})
+        self._scores = []
 
     def _on_rollout_start(self) -> None:
-        # The variants' loss is in target_q.csv.
-        if self._save_checkpoint is None and "train/loss" in self.logger.name_to_value:
-            self._losses.append(float(self.logger.name_to_value["train/loss"]))
         try:
             if self.model.num_timesteps >= self._next_evaluation:
                 self._evaluate()
@@ -141,6 +152,8 @@ class Recorder(BaseCallback):
     def _charge(self, account: str) -> None:
         previous, self._clock = self._clock, time.monotonic()
         self._totals[account] += self._clock - previous
+        previous, self._cpu_clock = self._cpu_clock, time.process_time()
+        self._totals["cpu_seconds"] += (self._cpu_clock - previous) * (account == "training_seconds")
 
     def finish(self) -> dict[str, float]:
         """Close the last row after training, and give the time spent."""

@@ -2,26 +2,32 @@
 
 import csv
 import hashlib
+import importlib
 import io
 import platform
+import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.utils import set_random_seed
 
-from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.callbacks.target_q import TargetQCallback
 from sb3_double_dueling.storage.checkpoints.folder import CheckpointFolder, latest_checkpoint
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.running.events import Event, Stopped
 from sb3_double_dueling.study.running.jobs import Job
-from sb3_double_dueling.study.running.recorder import TRAINING_SHARE, Recorder
-from sb3_double_dueling.study.running.scoring import Scorer
+from sb3_double_dueling.study.running.recorder import TRAINING_SHARE, Recorder, StepsSpent
+from sb3_double_dueling.study.running.scoring import Scorer, success_rate, uses_masks
+from sb3_double_dueling.study.running.user_code import is_users
+from sb3_double_dueling.zoo import register
 from sb3_double_dueling.zoo.resume import restore
 
 LIBRARIES = (
@@ -42,20 +48,41 @@ def run_job(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
             folder,
             status="finished",
             scores={policy: [row["score"] for row in rows] for policy, rows in played.items()},
+            success_rates={policy: success_rate(rows) for policy, rows in played.items()},
             step_cap=scorer.step_cap,
             n_other_capped=sum(row["capped"] for rows in played.values() for row in rows),
         )
         return
     if "training_seconds" not in files.read_record(folder):
-        _train(job, folder, notify)
+        files.update_record(folder, enjoy_options=_enjoy_options(job))
+        with job.registered():
+            _train(job, folder, notify)
     CheckpointFolder(folder).clear()
     if not notify(Event(TRAINING_SHARE, "scoring", saved=True)):
         raise Stopped
     _score(job, folder)
 
 
+def _enjoy_options(job: Job) -> list[str] | None:
+    """What the zoo's ``enjoy`` needs for this run, or None if a new process could not rebuild its env and agent."""
+    register()
+    importlib.import_module("rl_zoo3.import_envs")
+    modules = [importlib.import_module(package) for package in job.gym_packages]
+    is_out_of_reach = (
+        job.spec.id not in gym.registry
+        or job.agent.name not in ALGOS
+        or re.search("__main__|%3C", str(files.as_json(job.settings)))  # a script's own code, or a lambda
+        or any(is_users(module) and not any(Path().glob(module.__name__.partition(".")[0] + "*")) for module in modules)
+    )
+    if is_out_of_reach:
+        return None
+    with job.spec.make(**job.settings.get("env_kwargs", {})) as env:
+        can_render = "human" in env.metadata.get("render_modes", ())
+    return ["--no-render"] * (not can_render) + ["--gym-packages", *job.gym_packages] * bool(modules)
+
+
 def _train(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
-    is_variant = job.algo in VARIANTS
+    is_variant = job.agent.is_variant
     step = latest_checkpoint(folder) if is_variant else None
     if step is None:
         CheckpointFolder(folder).clear()  # The new attempt writes over the other files of the last.
@@ -63,7 +90,7 @@ def _train(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
         folder,
         status="training",
         env=job.spec.id,
-        algo=job.algo,
+        algo=job.agent.name,
         setting=job.setting,
         seed=job.seed,
         settings=files.as_json(job.settings),
@@ -75,7 +102,8 @@ def _train(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
     manager: Any = job.manager(folder)
     model: Any = manager.setup_experiment()[0] if step is None else restore(manager)
     files.write_text(Path(manager.params_path, "command.txt"), job.command)  # not the worker's own
-    files.update_record(folder, device=str(model.device), engine=model.engine.name if is_variant else "sb3")
+    engine = model.engine.name if is_variant else "sb3"
+    files.update_record(folder, device=str(model.device), engine=engine, masked=uses_masks(model))
     if is_variant:
         manager.checkpoints.keep_last = 1
         _add_target_q(manager, folder)
@@ -83,10 +111,11 @@ def _train(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
     recorder = Recorder(job, folder, Scorer(job, manager, model), notify, save_checkpoint)
     # Before the checkpoint callback, which restores the others when training starts.
     manager.callbacks.insert(len(manager.callbacks) - is_variant, recorder)
-    manager.learn(model)
+    with suppress(StepsSpent):
+        manager.learn(model)
 
     times = recorder.finish()
-    network = getattr(model.policy, "quantile_net" if job.algo == "qrdqn" else "q_net")
+    network = getattr(model.policy, "quantile_net", None) or getattr(model.policy, "q_net", model.policy)
     weights = network.parameters_to_vector()
     if not np.isfinite(weights).all():
         raise ValueError("Learning diverged: the weights are not finite")
@@ -137,7 +166,7 @@ def _score(job: Job, folder: Path) -> None:
 
 def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
     text = io.StringIO()
-    writer = csv.DictWriter(text, sorted(rows[-1], key=lambda name: name != "timesteps"), lineterminator="\n")
+    writer = csv.DictWriter(text, rows[-1], extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     files.write_text(path, text.getvalue())

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -146,4 +145,4 @@ class _Display:
         done = self._done()
         if not 0.01 < done < 1:
             return ""
-        return f"{timedelta(seconds=round((time.monotonic() - self._started) * (1 - done) / done))} left"
+        return f"{files.duration((time.monotonic() - self._started) * (1 - done) / done)} left"

@@ -33,7 +33,7 @@ def code_behind(value: Any) -> list[str]:
     return [text for item in found for text in _read(item, seen)]
 
 
-def _is_users(module: ModuleType) -> bool:
+def is_users(module: ModuleType) -> bool:
     """An installed library is not: an upgrade edits much that changes no task."""
     path = Path(getattr(module, "__file__", None) or "")
     is_installed = {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(
@@ -53,7 +53,7 @@ def _read(item: Any, seen: set[Any]) -> Iterator[str]:
     elif isinstance(item, type | FunctionType) and item not in seen:
         seen.add(item)
         module = sys.modules.get(item.__module__)
-        if module is None or item.__module__ == "__main__" or ("<" in item.__qualname__ and _is_users(module)):
+        if module is None or item.__module__ == "__main__" or ("<" in item.__qualname__ and is_users(module)):
             yield from _read(_parts(item), seen)
         else:
             yield from _read_definition(module, item.__qualname__.partition(".")[0], seen)
@@ -74,7 +74,7 @@ def _parts(item: type | FunctionType) -> list[Any]:
 
 
 def _read_definition(module: ModuleType, name: str, seen: set[Any]) -> Iterator[str]:
-    if (module, name) in seen or name not in vars(module) or not _is_users(module):
+    if (module, name) in seen or name not in vars(module) or not is_users(module):
         return
     seen.add((module, name))
     if isinstance(imported := vars(module)[name], type | FunctionType):
