@@ -2,26 +2,28 @@
 # An env takes its own block, or else `atari` for a game and `default` for any other env.
 
 # With no `policy`, the observations decide between MlpPolicy, CnnPolicy and MultiInputPolicy.
-default: &default
-  callback: sb3_double_dueling.TargetQCallback
-  env_wrapper: sb3_double_dueling.zoo.observations.flatten_if_needed
-  n_timesteps: 200_000
-  policy_kwargs: "dict(net_arch=[128, 128])"
-  layer_norm: true
-  learning_rate: lin_1e-3
-  n_steps: 3
-  gamma: 0.99
-  batch_size: 64
-  buffer_size: 100_000
-  learning_starts: 1000
-  train_freq: 16
-  gradient_steps: 8
-  target_update_interval: 100
-  exploration_fraction: 0.15
-  exploration_final_eps: 0.02
+default:
+  scale_observations: true
+  <<: &shared
+    callback: sb3_double_dueling.TargetQCallback
+    env_wrapper: sb3_double_dueling.zoo.observations.flatten_if_needed
+    n_timesteps: 200_000
+    policy_kwargs: "dict(net_arch=[128, 128])"
+    layer_norm: true
+    learning_rate: lin_1e-3
+    n_steps: 3
+    gamma: 0.99
+    batch_size: 64
+    buffer_size: 100_000
+    learning_starts: 1000
+    train_freq: 16
+    gradient_steps: 8
+    target_update_interval: 100
+    exploration_fraction: 0.15
+    exploration_final_eps: 0.02
 
 LunarLander-v3: &eight_envs
-  <<: *default
+  <<: *shared
   n_timesteps: 250_000
   n_envs: 8
   train_freq: 2
@@ -32,7 +34,7 @@ LunarLander-v3: &eight_envs
   exploration_final_eps: 0.01
 
 CartPole-v1:
-  <<: *default
+  <<: *shared
   n_timesteps: 50_000
   target_update_interval: 250
 

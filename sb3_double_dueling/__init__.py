@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback as ResumeCheckpointCallback
     from sb3_double_dueling.callbacks.overestimation import OverestimationCallback as OverestimationCallback
     from sb3_double_dueling.callbacks.target_q import TargetQCallback as TargetQCallback
+    from sb3_double_dueling.extractors import SmallCNN as SmallCNN
     from sb3_double_dueling.learner import DivergenceError as DivergenceError
     from sb3_double_dueling.policies import DuelingCnnPolicy as DuelingCnnPolicy
     from sb3_double_dueling.policies import DuelingMlpPolicy as DuelingMlpPolicy
@@ -28,6 +29,7 @@ _NAMES = {
     "callbacks.checkpoint": ["ResumeCheckpointCallback"],
     "callbacks.overestimation": ["OverestimationCallback"],
     "callbacks.target_q": ["TargetQCallback"],
+    "extractors": ["SmallCNN"],
     "learner": ["DivergenceError"],
     "policies": ["DuelingCnnPolicy", "DuelingMlpPolicy", "DuelingMultiInputPolicy"],
     "replay": ["CompactReplayBuffer"],

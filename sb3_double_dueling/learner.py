@@ -12,7 +12,7 @@ from sb3_double_dueling.actions import Actions
 from sb3_double_dueling.common.arrays import Array, map_observations
 from sb3_double_dueling.compat.overrides import is_overridden, uncompiled
 from sb3_double_dueling.engines import Engine, EngineRequest, choose_engine
-from sb3_double_dueling.learning_rule import Head, Loss, td_target
+from sb3_double_dueling.learning_rule import Head, Loss, conservative_penalty, td_target
 from sb3_double_dueling.networks import head_of
 from sb3_double_dueling.replay import Batch
 
@@ -113,14 +113,25 @@ class Learner:
             raise ValueError(f"compute_target must return the shape {shape}, not {tuple(targets.shape)}.")
         return self._engine.adopt(targets)
 
-    def step(self, batch: Batch, targets: Array, loss: Loss, max_grad_norm: float | None) -> Update:
+    def step(
+        self, batch: Batch, targets: Array, loss: Loss, max_grad_norm: float | None, conservative_weight: float = 0.0
+    ) -> Update:
         """A gradient step on the mean of the weighted losses."""
-        engine, head = self._engine, self.head
-        outputs = self.actions.take(engine.forward(batch.observations), batch.actions)
+        engine, head, actions = self._engine, self.head, self.actions
+        all_outputs = engine.forward(batch.observations)
+        outputs = actions.take(all_outputs, batch.actions)
         losses, gradient, errors = head.learn(outputs, targets, loss)
         if batch.weights is not None:
             losses, gradient = losses * batch.weights, gradient * batch.weights.reshape(-1, *[1] * len(head.shape))
-        engine.step(self.actions.spread(gradient / len(gradient), batch.actions), max_grad_norm)
+        d_outputs = actions.spread(gradient / len(gradient), batch.actions)
+        if conservative_weight:
+            penalties, d_penalties = conservative_penalty(all_outputs, batch.actions, batch.action_mask, head, actions)
+            if batch.weights is not None:
+                penalties = penalties * batch.weights
+                d_penalties = d_penalties * batch.weights.reshape(-1, 1, *[1] * len(head.shape))
+            losses = losses + conservative_weight * penalties
+            d_outputs += d_penalties * (conservative_weight / len(gradient))
+        engine.step(d_outputs, max_grad_norm)
         target_q, q = head.target_q_values(targets), head.q_values(outputs)
         return Update(target_q, q, abs(q - target_q), losses, errors)
 

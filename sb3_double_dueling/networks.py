@@ -13,6 +13,7 @@ from stable_baselines3.dqn import policies as stock
 from torch import nn
 
 from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, actions_for
+from sb3_double_dueling.extractors import SmallCNN
 from sb3_double_dueling.learning_rule.heads import SCALAR, Head
 
 
@@ -83,8 +84,9 @@ class QNetwork(stock.QNetwork):
         self._offset_observations = has_offset(self.observation_space)
         if layer_norm:
             self.q_net = self._make_mlp(self.features_dim, self.net_arch, n_outputs)
+            module: Any
             for module in self.features_extractor.modules():
-                if type(module) is NatureCNN and len(module.linear) == 2:
+                if type(module) in (NatureCNN, SmallCNN) and len(module.linear) == 2:
                     module.linear.insert(1, nn.LayerNorm(module.features_dim))
 
     def _make_mlp(self, n_inputs: int, hidden: list[int], n_outputs: int) -> nn.Sequential:

@@ -6,12 +6,20 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as stock
 from torch import nn
 
 from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, BranchingActions, actions_for
+from sb3_double_dueling.extractors import (
+    ScaledExtractor,
+    SmallCNN,
+    SmallImageCombinedExtractor,
+    is_small_grid,
+    scalable_parts,
+    small_images,
+)
 from sb3_double_dueling.learning_rule.heads import SCALAR, Head
 from sb3_double_dueling.networks import (
     BranchingQNetwork,
@@ -25,13 +33,14 @@ from sb3_double_dueling.networks import (
 #: A LayerNorm hides the scale of the features before it, so nothing keeps them from shrinking. From torch's small
 #: initial weights, a few hundred updates can switch off every unit of the last convolution for good.
 _CONVOLUTION_GAIN = 4
-_POLICY_KEYWORDS = ("init_std", "stream_arch", "trunk_gradient_scale", "max_joint_actions")
+_POLICY_KEYWORDS = ("scale_observations", "init_std", "stream_arch", "trunk_gradient_scale", "max_joint_actions")
 
 
 class MlpPolicy(stock.DQNPolicy):
     """SB3's ``MlpPolicy``, for any head and actions, and for discrete spaces of any start and dtype.
 
     :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
+    :param scale_observations: put a fixed scaling, which the model sets at its first update, before the extractor
     :param init_std: draw the weights from a normal distribution of this scale, cut at twice that, and zero the biases
     :param stream_arch: hidden layers of each stream, after those of ``net_arch``; none by default
     :param trunk_gradient_scale: factor on the gradient that two streams send into the trunk; one stream ignores it
@@ -42,6 +51,7 @@ class MlpPolicy(stock.DQNPolicy):
         observation_space: spaces.Space,
         *args: Any,
         layer_norm: bool = False,
+        scale_observations: bool = False,
         head: Head = SCALAR,
         max_joint_actions: int = MAX_JOINT_ACTIONS,
         init_std: float | None = None,
@@ -54,7 +64,7 @@ class MlpPolicy(stock.DQNPolicy):
         self.layer_norm, self.init_std = layer_norm, init_std
         self._network_options: dict[str, Any] = {"layer_norm": layer_norm} | ({} if head == SCALAR else {"head": head})
         self.stream_arch, self.trunk_gradient_scale = stream_arch, trunk_gradient_scale
-        self.max_joint_actions = max_joint_actions
+        self.max_joint_actions, self.scale_observations = max_joint_actions, scale_observations
         super().__init__(with_wide_counts(observation_space), *args, **kwargs)
 
     @property
@@ -63,6 +73,17 @@ class MlpPolicy(stock.DQNPolicy):
 
     def _streams(self) -> dict[str, Any]:
         return {"net_arch": [*self.net_arch, *(self.stream_arch or [])]}
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        space, extractor_class, options = (
+            self.observation_space,
+            self.features_extractor_class,
+            self.features_extractor_kwargs,
+        )
+        if extractor_class is CombinedExtractor and small_images(space, options.get("normalized_image", False)):
+            extractor_class = SmallImageCombinedExtractor
+        extractor = extractor_class(space, **options)
+        return ScaledExtractor(space, extractor) if self.scale_observations and scalable_parts(space) else extractor
 
     def make_q_net(self) -> QNetwork:
         arguments = self._update_features_extractor(self.net_args, features_extractor=None) | self._streams()
@@ -78,7 +99,7 @@ class MlpPolicy(stock.DQNPolicy):
                 nn.init.trunc_normal_(module.weight, std=std, a=-2 * std, b=2 * std)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
-            elif std is None and self.layer_norm and type(module) in (NatureCNN, NatureConvolutions):
+            elif std is None and self.layer_norm and type(module) in (NatureCNN, NatureConvolutions, SmallCNN):
                 for convolution in module.cnn[:-1:2]:  # type: ignore[index,union-attr]
                     convolution.weight.data *= _CONVOLUTION_GAIN
 
@@ -88,7 +109,10 @@ class MlpPolicy(stock.DQNPolicy):
 
 
 class CnnPolicy(MlpPolicy, stock.CnnPolicy):
-    """The same for SB3's ``CnnPolicy``. Any streams take the place of ``NatureCNN``'s dense layer."""
+    """The same for SB3's ``CnnPolicy``. Any streams take the place of ``NatureCNN``'s dense layer.
+
+    An image or a board with a side of under 36 pixels gets ``SmallCNN``.
+    """
 
     def __init__(
         self,
@@ -102,6 +126,8 @@ class CnnPolicy(MlpPolicy, stock.CnnPolicy):
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        if features_extractor_class is None and is_small_grid(observation_space):
+            features_extractor_class, net_arch = SmallCNN, net_arch or []
         has_streams = isinstance(self, DuelingMlpPolicy) or kwargs.get("stream_arch") is not None
         features_extractor_class = features_extractor_class or (NatureConvolutions if has_streams else NatureCNN)
         if has_streams and features_extractor_class is NatureConvolutions:
@@ -172,12 +198,23 @@ _FAMILIES = (
 )
 
 
+def _needs_small_cnn(model: Any) -> bool:
+    if "features_extractor_class" in model.policy_kwargs:
+        return False
+    if model.policy_class is stock.CnnPolicy:
+        return is_small_grid(model.observation_space)
+    options = model.policy_kwargs.get("features_extractor_kwargs") or {}
+    return bool(small_images(model.observation_space, options.get("normalized_image", False)))
+
+
 def choose_policy(model: Any) -> type[stock.DQNPolicy]:
     """The plainest of its policy's family that serves a model. Files with SB3's own open without this package."""
     given, observations, actions = model.policy_class, model.observation_space, model.action_space
     keywords = [name for name in ("head", "layer_norm", *_POLICY_KEYWORDS) if name in model.policy_kwargs]
     are_plain = isinstance(actions, spaces.Discrete) and not has_offset(actions) and not has_offset(observations)
-    needs_ours = keywords or not are_plain or with_wide_counts(observations) is not observations
+    needs_ours = (
+        keywords or not are_plain or with_wide_counts(observations) is not observations or _needs_small_cnn(model)
+    )
     base = DuelingMlpPolicy if model.dueling else MlpPolicy if needs_ours else stock.DQNPolicy
     family = next((family[family.index(given) :] for family in _FAMILIES if given in family), (given,))
     chosen = next((policy for policy in family if issubclass(policy, base)), given)
@@ -188,6 +225,6 @@ def choose_policy(model: Any) -> type[stock.DQNPolicy]:
         )
     if not isinstance(actions, spaces.Discrete) and not issubclass(chosen, base):
         raise ValueError(f"The actions {actions} need a policy from sb3_double_dueling, not {chosen.__name__}.")
-    if (model.layer_norm or model.head != "scalar") and not issubclass(chosen, base):
+    if (model.layer_norm or model.scale_observations or model.head != "scalar") and not issubclass(chosen, base):
         raise ValueError(f"`{keywords[0]}` needs a policy from sb3_double_dueling, not {chosen.__name__}.")
     return chosen

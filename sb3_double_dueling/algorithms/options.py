@@ -46,12 +46,17 @@ def head_options() -> dict[str, Any]:
 
 def network_defaults() -> dict[str, Any]:
     """The options that shape the network, and so cannot change once it is built."""
-    return {"layer_norm": False, "head": "scalar", "max_joint_actions": MAX_JOINT_ACTIONS} | head_options()
+    return {
+        "layer_norm": False,
+        "scale_observations": False,
+        "head": "scalar",
+        "max_joint_actions": MAX_JOINT_ACTIONS,
+    } | head_options()
 
 
 def network_options(model: Any) -> dict[str, Any]:
     """What those add to ``policy_kwargs``."""
-    added: dict[str, Any] = {"layer_norm": True} if model.layer_norm else {}
+    added: dict[str, Any] = {name: True for name in ("layer_norm", "scale_observations") if getattr(model, name)}
     if not isinstance(model.action_space, spaces.Discrete):
         added["max_joint_actions"] = model.max_joint_actions
     if model.head != "scalar":
@@ -79,7 +84,7 @@ def check_options(model: Any) -> None:
         setattr(model, name, as_count(name, getattr(model, name), lowest))
     for name in _SHARES:
         _require(model, name, "a number from 0 to 1", lambda x: is_number(x) and 0 <= x <= 1)
-    for name in ("layer_norm", "prioritized_replay"):
+    for name in ("layer_norm", "scale_observations", "prioritized_replay"):
         _require(model, name, "True or False", lambda x: isinstance(x, bool | np.bool_))
     for name, allowed, test in (
         ("use_masking", "True, False or None", lambda x: x is None or isinstance(x, bool | np.bool_)),

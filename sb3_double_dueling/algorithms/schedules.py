@@ -29,6 +29,8 @@ class Schedules:
             model.exploration_final_eps,
             model.exploration_fraction,
         )
+        if initial == 1 and model._has_learned_offline:  # that would be a random warm-up by another name
+            initial = final
         if model.exploration_decay is not None:
             return max(final, initial * model.exploration_decay**model._episode_num)
         if (initial, final, fraction) != self._linear_settings:

@@ -29,8 +29,11 @@ from sb3_double_dueling.compat.base import OffPolicyBase
 from sb3_double_dueling.compat.overrides import as_batch, picks_its_own_actions
 from sb3_double_dueling.engines import Engine, EngineRequest
 from sb3_double_dueling.envs import masks
+from sb3_double_dueling.extractors import ScaledExtractor
 from sb3_double_dueling.learner import STATISTICS, DivergenceError, Learner, Networks, steps_a_target, updates_a_target
 from sb3_double_dueling.learning_rule import LOSSES
+from sb3_double_dueling.offline.learning import learn_offline
+from sb3_double_dueling.offline.storing import add_transitions
 from sb3_double_dueling.policies import choose_policy
 from sb3_double_dueling.replay import Batch, CompactReplayBuffer, memory
 from sb3_double_dueling.replay.batch import MASK, NEXT_MASK
@@ -41,6 +44,7 @@ from sb3_double_dueling.storage.saved_files import File
 SelfDQN = TypeVar("SelfDQN", bound="VanillaDQN")
 Observation = np.ndarray | dict[str, np.ndarray]
 _LOG_KEYS = [f"train/{name}" for name in STATISTICS]
+_ROWS_FOR_SCALES = 2048
 _STREAMS = ("exploration", "replay", "evaluation")
 _UNSAVED = ("_learner", "_collector", "_schedules", "_picks_device", "_acting", "_is_collecting", "update_statistics")
 
@@ -53,6 +57,7 @@ class VanillaDQN(DQN, OffPolicyBase):
     :param loss: ``"huber"`` or ``"mse"``
     :param exploration_decay: multiply epsilon by this after each episode, instead of the linear schedule
     :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
+    :param scale_observations: standardize the features that exceed 10, by the replay as it is at the first update
     :param prioritized_replay: sample transitions in proportion to their TD error
     :param prioritized_replay_alpha: the exponent on priorities; 0 is uniform
     :param prioritized_replay_beta: the first exponent on importance weights, which rises to 1 over the run
@@ -79,6 +84,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         loss: str = "huber",
         exploration_decay: float | None = None,
         layer_norm: bool = False,
+        scale_observations: bool = False,
         prioritized_replay: bool = False,
         prioritized_replay_alpha: float = 0.6,
         prioritized_replay_beta: float = 0.4,
@@ -93,6 +99,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         self.loss = loss
         self.exploration_decay = exploration_decay
         self.layer_norm = layer_norm
+        self.scale_observations = scale_observations
         self.prioritized_replay = prioritized_replay
         self.prioritized_replay_alpha = prioritized_replay_alpha
         self.prioritized_replay_beta = prioritized_replay_beta
@@ -113,6 +120,9 @@ class VanillaDQN(DQN, OffPolicyBase):
         self._schedule_steps = 0
         #: Schedules that the user had assigned when the model was saved. SB3 would replace them on loading.
         self._assigned_schedules: list[str] = []
+        self._has_scales = self._has_learned_offline = False
+        #: Above 0 only inside ``learn_offline``.
+        self._conservative_weight = 0.0
         self._collector, self._is_collecting, self._acting = Collector(), False, "evaluation"
         given = dict(zip(list(inspect.signature(DQN).parameters)[2:], args, strict=False)) | kwargs
         self._picks_device = given.get("device", "auto") == "auto"
@@ -142,6 +152,8 @@ class VanillaDQN(DQN, OffPolicyBase):
         if gradient_steps < 1:
             return
         self._configure_replay()
+        if self.scale_observations and not self._has_scales:
+            self._fit_scales()
         learner, loss, updates = self.learner, LOSSES[self.loss], []
         engine, beta = learner.ready(), self._schedules.beta(self) if self.prioritized_replay else 1.0
         self._update_learning_rate(learner.policy.optimizer)
@@ -153,12 +165,21 @@ class VanillaDQN(DQN, OffPolicyBase):
             if self._space_has_masks and self.masks_are_observed:
                 batch = self._with_observed_masks(batch)
             targets = learner.targets(self.compute_target, batch)
-            updates.append(learner.step(batch, targets, loss, self.max_grad_norm))
+            updates.append(learner.step(batch, targets, loss, self.max_grad_norm, self._conservative_weight))
             if positions is not None:
                 self.replay_buffer.priorities.update(positions, engine.to_numpy(updates[-1].priority))
             if not self._is_collecting and (self._n_updates + len(updates)) % period == 0:
                 engine.update_target(self.tau)
         self._record(learner.statistics(updates), beta)
+
+    def _fit_scales(self) -> None:
+        # Weights that came through `set_parameters` have brought their own scales.
+        if unfitted := [part for part in self.policy.modules() if type(part) is ScaledExtractor and not part.is_fitted]:
+            source = np.random.default_rng(0), lambda batch: batch, self._vec_normalize_env, self.gamma, 1.0
+            batch, _ = next(draw_batches(self.replay_buffer, 1, _ROWS_FOR_SCALES, *source))
+            for extractor in unfitted:
+                extractor.fit(batch.observations, self.policy.normalize_images)
+        self._has_scales = True
 
     def _with_observed_masks(self, batch: Batch) -> Batch:
         actions, pairs = self.learner.actions, ((MASK, batch.observations), (NEXT_MASK, batch.next_observations))
@@ -204,19 +225,50 @@ class VanillaDQN(DQN, OffPolicyBase):
             callback.on_training_end()
         return self
 
+    def add_transitions(self: SelfDQN, data: Any) -> SelfDQN:
+        """Add logged steps to the replay, in their order. If a row is bad, raise ValueError and store nothing.
+
+        :param data: a mapping or an ``.npz`` file of ``observations``, ``actions``, ``rewards``,
+            ``next_observations``, ``terminations`` and ``truncations``, or a Minari dataset. With ``use_masking``,
+            ``action_masks`` and ``next_action_masks`` too
+        """
+        add_transitions(self, data)
+        return self
+
+    def learn_offline(
+        self: SelfDQN,
+        n_updates: int,
+        callback: MaybeCallback = None,
+        conservative_weight: float = 1.0,
+        log_interval: int | None = 1000,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfDQN:
+        """Learn from the replay alone. Each update counts as one step, and the other arguments are those of ``learn``.
+
+        :param conservative_weight: the factor on the penalty of conservative Q-learning; 0 leaves plain updates
+        :param log_interval: the updates between two logs
+        """
+        logging = log_interval, type(self).__name__ if tb_log_name is None else tb_log_name
+        learn_offline(self, n_updates, callback, conservative_weight, *logging, reset_num_timesteps, progress_bar)
+        return self
+
     def _collect_and_train(self, total_timesteps: int, callback: BaseCallback, log_interval: int) -> None:
         # A model that goes on without its replay refills it first, acting with the policy that it has.
         buffer, first_step = self.replay_buffer, self.num_timesteps
-        missing = 0 if buffer.full or not first_step else self.learning_starts - buffer.size() * buffer.n_envs
+        is_fresh = not (first_step or self._has_learned_offline)
+        missing = 0 if buffer.full or is_fresh else self.learning_starts - buffer.size() * buffer.n_envs
         refilled_at, can_sample = first_step + missing, False
         memory_check_at: float = first_step + memory.STEPS_TO_MEASURE
         while self.num_timesteps < total_timesteps:
+            learning_starts = 0 if self._has_learned_offline else self.learning_starts
             rollout = self.collect_rollouts(
                 self.env,  # type: ignore[arg-type]
                 train_freq=self.train_freq,  # type: ignore[arg-type]
                 action_noise=self.action_noise,
                 callback=callback,
-                learning_starts=self.learning_starts,
+                learning_starts=learning_starts,
                 replay_buffer=self.replay_buffer,
                 log_interval=log_interval,
             )
@@ -226,14 +278,13 @@ class VanillaDQN(DQN, OffPolicyBase):
                 memory.check_replay_fits(self.replay_buffer, total_timesteps - self.num_timesteps)
                 memory_check_at = math.inf
             gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
-            if self.num_timesteps > max(self.learning_starts, refilled_at) and gradient_steps > 0:
+            if self.num_timesteps > max(learning_starts, refilled_at) and gradient_steps > 0:
                 can_sample = can_sample or buffers.can_sample(self.replay_buffer)
                 if can_sample:
                     self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
 
     def _prepare_to_learn(self) -> None:
         """Check what may have changed since construction, and compile before the clock of ``time/fps`` starts."""
-        assert self.env is not None, "You must set the environment before calling learn()"
         options.check_options(self)
         options.check_precision(self.precision, self.device)
         self._configure_replay()
@@ -253,16 +304,20 @@ class VanillaDQN(DQN, OffPolicyBase):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
+        assert self.env is not None, "You must set the environment before calling learn()"
         self._prepare_to_learn()
         memory.check_replay_fits(self.replay_buffer, total_timesteps)
-        if reset_num_timesteps or self.num_timesteps == 0 or not self._schedule_steps:
-            self._schedule_steps = total_timesteps + (0 if reset_num_timesteps else self.num_timesteps)
-        if reset_num_timesteps:
-            self.cumulative_reward = 0.0
+        self._begin_schedules(total_timesteps, reset_num_timesteps)
         with self._collector.starting(self, reset_num_timesteps):
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         self._update_exploration_rate()
         return result
+
+    def _begin_schedules(self, n_steps: int, reset: bool) -> None:
+        if reset or self.num_timesteps == 0 or not self._schedule_steps:
+            self._schedule_steps = n_steps + (0 if reset else self.num_timesteps)
+        if reset:
+            self.cumulative_reward = 0.0
 
     # Acting
 
@@ -437,7 +492,7 @@ class VanillaDQN(DQN, OffPolicyBase):
     # Saving and loading
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *_UNSAVED, "_space_has_masks"]
+        return [*super()._excluded_save_params(), *_UNSAVED, "_space_has_masks", "_conservative_weight"]
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """As in SB3, but a failed or killed save leaves the old file intact, and diverged weights are refused."""

@@ -22,6 +22,10 @@ def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
     return function(observations)
 
 
+def rows_of(observations: Any, rows: Any) -> Any:
+    return map_observations(lambda part: part[rows], observations)
+
+
 def n_samples(observations: Any) -> int:
     return len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
 

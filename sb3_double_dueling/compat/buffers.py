@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_double_dueling.common.arrays import map_observations
+from sb3_double_dueling.common.arrays import rows_of
 from sb3_double_dueling.compat.overrides import is_overridden
 from sb3_double_dueling.replay.batch import NEXT_MASK, Batch
 from sb3_double_dueling.replay.buffer import CompactReplayBuffer
@@ -123,15 +123,11 @@ def to_compact(stock: ReplayBuffer) -> CompactReplayBuffer:
     oldest = stock.pos - size + in_one_array if stock.full else 0
     for slot in range(oldest, stock.pos):
         compact.add(
-            _row(stock.observations, slot),
-            _row(following, (slot + in_one_array) % size),
+            rows_of(stock.observations, slot),
+            rows_of(following, (slot + in_one_array) % size),
             stock.actions[slot],
             stock.rewards[slot],
             stock.dones[slot],
             [{"TimeLimit.truncated": timeout} for timeout in stock.timeouts[slot]],
         )
     return compact
-
-
-def _row(observations: Any, slot: int) -> Any:
-    return map_observations(lambda array: array[slot], observations)

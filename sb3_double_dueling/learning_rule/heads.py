@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch as th
+
 from sb3_double_dueling.common.arrays import Array
 from sb3_double_dueling.learning_rule.losses import Loss
 
@@ -19,6 +21,13 @@ class Head(ABC):
     @abstractmethod
     def q_values(self, outputs: Array) -> Array:
         """The expected return. It takes away the head's axes, which come last."""
+
+    def q_gradient(self, outputs: Array, d_q_values: Array) -> Array:
+        """From a derivative in the Q-values to that in the outputs. A head may have a faster way than autograd."""
+        with th.enable_grad():
+            tensor = th.as_tensor(outputs).detach().requires_grad_()
+            (gradient,) = th.autograd.grad(self.q_values(tensor), tensor, th.as_tensor(d_q_values))
+        return gradient if isinstance(outputs, th.Tensor) else gradient.numpy()
 
     def target_q_values(self, targets: Array) -> Array:
         return self.q_values(targets)
@@ -40,6 +49,9 @@ class ScalarHead(Head):
 
     def q_values(self, outputs: Array) -> Array:
         return outputs
+
+    def q_gradient(self, outputs: Array, d_q_values: Array) -> Array:
+        return d_q_values
 
     def backup(self, rewards: Array, discounts: Array, next_outputs: Array) -> Array:
         return rewards + discounts * next_outputs

@@ -162,7 +162,7 @@ class CompactReplayBuffer(NStepReplayBuffer):
         """``add`` for arrays that are known to be sound, with a row for each env."""
         slot, n_envs, continues = self.pos, self.n_envs, self.continues
         if extras or self.extras:
-            self._add_extras(extras or {})
+            self._add_extras(slot, extras or {}, 0)
         if self._left_out is not None:
             self._left_out[slot] = False
         continues[slot - 1] = self._trajectories_open
@@ -184,13 +184,46 @@ class CompactReplayBuffer(NStepReplayBuffer):
         self.pos = (slot + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
-    def _add_extras(self, extras: Mapping[str, np.ndarray]) -> None:
+    def add_many(
+        self,
+        obs: Any,
+        next_obs: Any,
+        actions: np.ndarray,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        timeouts: np.ndarray,
+        extras: Mapping[str, np.ndarray],
+    ) -> None:
+        """``add_checked`` for up to ``buffer_size`` steps in a row. Each array starts with the axes (steps, envs)."""
+        slots = (self.pos + np.arange(len(rewards))) % self.buffer_size
+        self._add_extras(slots, extras, 1)
+        if self._left_out is not None:
+            self._left_out[slots] = False
+        goes_on = np.ones(rewards.shape, bool)
+        goes_on[0] = self._trajectories_open
+        for key, storage in self._storages.items():
+            goes_on &= ~storage.add_many(slots, self._parts(obs)[key], self._parts(next_obs)[key])
+        self.continues[slots - 1] = goes_on
+        self.continues[slots[-1]], self._trajectories_open = False, True
+        self.actions[slots] = actions.reshape(*rewards.shape, -1)
+        self.rewards[slots], self.dones[slots] = rewards, dones
+        self.timeouts[slots] = timeouts & self.handle_timeout_termination
+        if self.priorities is not None:
+            before_end = min(len(slots), self.buffer_size - self.pos)
+            self.priorities.add(self.pos * self.n_envs, before_end * self.n_envs)
+            self.priorities.add(0, (len(slots) - before_end) * self.n_envs)
+        self.full = self.full or self.pos + len(slots) >= self.buffer_size
+        self.pos = (self.pos + len(slots)) % self.buffer_size
+
+    def _add_extras(self, slots: Any, extras: Mapping[str, np.ndarray], env_axis: int) -> None:
         if not (self.pos or self.full):
-            self.extras = {name: np.zeros((self.buffer_size, *row.shape), row.dtype) for name, row in extras.items()}
+            self.extras = {
+                name: np.zeros((self.buffer_size, *rows.shape[env_axis:]), rows.dtype) for name, rows in extras.items()
+            }
         if extras.keys() != self.extras.keys():
             raise ValueError(f"The replay holds the columns {list(self.extras)}, and was given {list(extras)}.")
         for name, column in self.extras.items():
-            column[self.pos] = extras[name]
+            column[slots] = extras[name]
 
     def leave_out(self, env: int) -> None:
         """Learn nothing from this env's latest transition, alone or in a window, since its target is unknown."""

@@ -103,6 +103,11 @@ class PlainStorage:
         self._latest = next_observations.tobytes()
         return jumps
 
+    def add_many(self, slots: np.ndarray, observations: np.ndarray, next_observations: np.ndarray) -> np.ndarray:
+        """``add`` for each of these slots. The result is true where ``add`` would have named an env."""
+        self.observations[slots], self.next_observations[slots], self._latest = observations, next_observations, b""
+        return (observations != self.next_observations[slots - 1]).reshape(*observations.shape[:2], -1).any(2)
+
     def take(self, positions: np.ndarray, next_positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Observations and next observations, at positions ``slot * n_envs + env``."""
         flat = (-1, *self.observations.shape[2:])
@@ -150,6 +155,12 @@ class FrameStorage:
             self.observations.cells[slot, env] = frames
             self.next_observations.cells[slot, env] = self._share(split(next_observations[env]), frames)
             self._n_added += 1
+        return jumps
+
+    def add_many(self, slots: np.ndarray, observations: np.ndarray, next_observations: np.ndarray) -> np.ndarray:
+        jumps = np.zeros(observations.shape[:2], bool)
+        for row, slot in enumerate(slots):
+            jumps[row, self.add(slot, observations[row], next_observations[row])] = True
         return jumps
 
     def take(self, positions: np.ndarray, next_positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """Fitting any env's observations to one of SB3's three policies."""
 
+import warnings
 from collections.abc import Iterator
 from functools import reduce
 from operator import getitem
@@ -10,26 +11,30 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-_SMALLEST_CNN_INPUT = 36  # pixels a side that the Nature CNN's three convolutions need
+from sb3_double_dueling.envs.masks import KEY, METHOD, is_in_observation
+from sb3_double_dueling.extractors import NATURE_SIDE, grid_sides, is_small_grid
+
+_SMALLEST_BOARD = 5  # cells a side; on less, a convolution has nothing to share
 _FLATTENABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text, spaces.OneOf)
 
 
-def _suits_cnn(space: spaces.Space) -> bool:
-    return is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_CNN_INPUT
+def _is_large_image(space: spaces.Space) -> bool:
+    return is_image_space(space) and sorted(space.shape or ())[1] >= NATURE_SIDE
 
 
 def policy_for(space: spaces.Space) -> str:
     """The name of the policy that takes these observations."""
     if isinstance(space, spaces.Dict):
         return "MultiInputPolicy"
-    return "CnnPolicy" if _suits_cnn(space) else "MlpPolicy"
+    is_board = is_small_grid(space) and min(grid_sides(space)) >= _SMALLEST_BOARD
+    return "CnnPolicy" if is_board or _is_large_image(space) else "MlpPolicy"
 
 
 def _is_supported(space: spaces.Space) -> bool:
     if isinstance(space, spaces.Dict):
-        # MultiInputPolicy sends every image through the CNN, whatever its size.
+        # Saved runs name this wrapper, and their networks expect a Dict with a small image to be flattened.
         return all(
-            not isinstance(part, spaces.Dict) and _is_supported(part) and is_image_space(part) == _suits_cnn(part)
+            not isinstance(part, spaces.Dict) and _is_supported(part) and is_image_space(part) == _is_large_image(part)
             for part in space.values()
         )
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -48,11 +53,9 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[t
 class _FlattenAroundImages(gym.ObservationWrapper):
     """Nested observations as a flat Dict of images and vectors."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, leaves: dict[tuple[Any, ...], spaces.Space], is_image: Any) -> None:
         super().__init__(env)
-        self._parts = {
-            "/".join(map(str, path)): (path, space, _suits_cnn(space)) for path, space in _leaves(env.observation_space)
-        }
+        self._parts = {"/".join(map(str, path)): (path, space, is_image(space)) for path, space in leaves.items()}
         self.observation_space = spaces.Dict(
             {key: space if image else spaces.flatten_space(space) for key, (_, space, image) in self._parts.items()}
         )
@@ -65,13 +68,40 @@ class _FlattenAroundImages(gym.ObservationWrapper):
         return flat
 
 
+class _MaskByMethod(gym.ObservationWrapper):
+    """Keeps the mask of an observation that is about to be flattened."""
+
+    def observation(self, observation: Any) -> Any:
+        self._mask = observation[KEY]
+        return observation
+
+    def action_masks(self) -> Any:
+        return self._mask
+
+
 def flatten_if_needed(env: gym.Env) -> gym.Env:
-    """An ``env_wrapper`` that flattens what SB3 cannot take, such as Tuples, and leaves other envs alone."""
+    """An ``env_wrapper`` that flattens what SB3 cannot take, such as Tuples, and leaves other envs alone.
+
+    It drops text that has no fixed alphabet, such as MiniGrid's mission.
+    """
     space = env.observation_space
     if _is_supported(space):
         return env
-    leaves = [leaf for _, leaf in _leaves(space)]
-    for leaf in leaves:
+    leaves = dict(_leaves(space))
+    texts = [
+        path for path, leaf in leaves.items() if not isinstance(leaf, _FLATTENABLE) and leaf.dtype == np.dtype(str)
+    ]
+    if len(texts) < len(leaves):
+        leaves = {path: leaf for path, leaf in leaves.items() if path not in texts}
+    for leaf in leaves.values():
         if not isinstance(leaf, _FLATTENABLE):
             raise ValueError(f"No policy takes observations of {leaf}. Convert them with an env_wrapper.")
-    return _FlattenAroundImages(env) if any(map(_suits_cnn, leaves)) else gym.wrappers.FlattenObservation(env)
+    if is_in_observation(space) and not env.has_wrapper_attr(METHOD):
+        env = _MaskByMethod(env)
+    if texts:
+        names = ", ".join("/".join(map(str, path)) for path in texts)
+        warnings.warn(f"The agent does not see the text in the observation: {names}.", stacklevel=1)
+        return _FlattenAroundImages(env, leaves, is_image_space)
+    if any(map(_is_large_image, leaves.values())):
+        return _FlattenAroundImages(env, leaves, _is_large_image)
+    return gym.wrappers.FlattenObservation(env)

@@ -16,7 +16,7 @@ from sb3_double_dueling.study.running.scoring import CURVE_EPISODES, STEP_CAP
 from sb3_double_dueling.zoo.hyperparams import SHIPPED
 
 # What a setting means where a block leaves it out.
-_UNSET = {"use_masking": False}
+_UNSET = {"use_masking": False, "scale_observations": False}
 
 
 @dataclass
