@@ -9,6 +9,8 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import nn
 
+from sb3_double_dueling import ImpalaCNN
+
 
 class ResidualMlp(BaseFeaturesExtractor):
     def __init__(self, space, width=128):
@@ -66,22 +68,6 @@ def board_layers(channels):
     )
 
 
-class ResidualBlock(nn.Module):
-    def __init__(self, channels):
-        super().__init__()
-        self.first, self.second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
-
-    def forward(self, x):
-        return x + self.second(F.relu(self.first(F.relu(x))))
-
-
-def impala_layers(channels):
-    for before, after in [(channels, 16), (16, 32), (32, 32)]:
-        yield from (nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(3, 2, 1))
-        yield from (ResidualBlock(after), ResidualBlock(after))
-    yield nn.ReLU()
-
-
 class Attention(BaseFeaturesExtractor):
     def __init__(self, space):
         super().__init__(space, 64)
@@ -107,6 +93,6 @@ NETWORKS = {
     "MinAtar's CNN": (spaces.Box(0, 1, (4, 10, 10), bool), partial(Convolutional, layers=minatar_layers)),
     "padded CNN on a board": (spaces.Box(0, 1, (3, 8, 8), np.int8), partial(Convolutional, layers=board_layers)),
     "64x64 image in a Dict": (spaces.Dict(camera=_image(3, 64, 64), joints=_floats(10)), CombinedExtractor),
-    "IMPALA trunk": (_image(3, 64, 64), partial(Convolutional, layers=impala_layers, features_dim=256)),
+    "IMPALA trunk": (_image(3, 64, 64), ImpalaCNN),
     "attention over 10 entities": (_floats(10, 7), Attention),
 }

@@ -7,10 +7,12 @@ if TYPE_CHECKING:
     from sb3_double_dueling.algorithms.double import DoubleDQN as DoubleDQN
     from sb3_double_dueling.algorithms.dueling import DuelingDoubleDQN as DuelingDoubleDQN
     from sb3_double_dueling.algorithms.dueling import DuelingDQN as DuelingDQN
+    from sb3_double_dueling.algorithms.rainbow import RainbowDQN as RainbowDQN
     from sb3_double_dueling.algorithms.vanilla import VanillaDQN as VanillaDQN
     from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback as ResumeCheckpointCallback
     from sb3_double_dueling.callbacks.overestimation import OverestimationCallback as OverestimationCallback
     from sb3_double_dueling.callbacks.target_q import TargetQCallback as TargetQCallback
+    from sb3_double_dueling.extractors import ImpalaCNN as ImpalaCNN
     from sb3_double_dueling.extractors import SmallCNN as SmallCNN
     from sb3_double_dueling.learner import DivergenceError as DivergenceError
     from sb3_double_dueling.policies import DuelingCnnPolicy as DuelingCnnPolicy
@@ -25,11 +27,12 @@ if TYPE_CHECKING:
 _NAMES = {
     "algorithms.double": ["DoubleDQN"],
     "algorithms.dueling": ["DuelingDQN", "DuelingDoubleDQN"],
+    "algorithms.rainbow": ["RainbowDQN"],
     "algorithms.vanilla": ["VanillaDQN"],
     "callbacks.checkpoint": ["ResumeCheckpointCallback"],
     "callbacks.overestimation": ["OverestimationCallback"],
     "callbacks.target_q": ["TargetQCallback"],
-    "extractors": ["SmallCNN"],
+    "extractors": ["ImpalaCNN", "SmallCNN"],
     "learner": ["DivergenceError"],
     "policies": ["DuelingCnnPolicy", "DuelingMlpPolicy", "DuelingMultiInputPolicy"],
     "replay": ["CompactReplayBuffer"],

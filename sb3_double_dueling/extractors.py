@@ -1,4 +1,4 @@
-"""Feature extractors for what SB3's cannot take: small images, and numbers of any size."""
+"""Feature extractors that SB3 lacks: for small images, IMPALA's, and for numbers of any size."""
 
 import math
 from typing import Any
@@ -9,6 +9,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import nn
+
+from sb3_double_dueling.common.counts import as_count
 
 #: The pixels a side that the three convolutions of ``NatureCNN`` need.
 NATURE_SIDE = 36
@@ -75,6 +77,42 @@ class SmallCNN(BaseFeaturesExtractor):
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.linear(self.cnn(observations.permute(0, 3, 1, 2) if self.channels_last else observations))
+
+
+class _ResidualBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+
+    def forward(self, images: th.Tensor) -> th.Tensor:
+        return images + self.second(self.first(images.relu()).relu())
+
+
+class ImpalaCNN(BaseFeaturesExtractor):
+    """The residual network of IMPALA (Espeholt et al. 2018), for images with their channels first.
+
+    It has three stages of 16, 32 and 32 filters. Each is a convolution, a max-pooling that halves the sides, and two
+    residual blocks. A dense layer follows.
+
+    :param features_dim: the width of the dense layer
+    :param width: multiplies the number of filters
+    :param normalized_image: SB3 passes it to switch off checks that are not made here
+    """
+
+    def __init__(self, observation_space: Any, features_dim: int = 256, width: int = 1, normalized_image: bool = False):
+        if not grid_sides(observation_space) or _has_channels_last(observation_space.shape):
+            raise ValueError(f"ImpalaCNN needs a Box of three axes, with channels first, not {observation_space}.")
+        super().__init__(observation_space, features_dim)
+        width, layers, (channels, *sides) = as_count("width", width), [], observation_space.shape
+        for filters in (16 * width, 32 * width, 32 * width):
+            layers += [nn.Conv2d(channels, filters, 3, padding=1), nn.MaxPool2d(3, 2, 1)]
+            layers += [_ResidualBlock(filters), _ResidualBlock(filters)]
+            channels, sides = filters, [math.ceil(side / 2) for side in sides]
+        self.cnn = nn.Sequential(*layers, nn.ReLU(), nn.Flatten())
+        self.linear = nn.Sequential(nn.Linear(channels * math.prod(sides), features_dim), nn.ReLU())
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.linear(self.cnn(observations))
 
 
 class SmallImageCombinedExtractor(CombinedExtractor):

@@ -12,9 +12,12 @@ from sb3_double_dueling.actions import Actions
 from sb3_double_dueling.common.arrays import Array, map_observations
 from sb3_double_dueling.compat.overrides import is_overridden, uncompiled
 from sb3_double_dueling.engines import Engine, EngineRequest, choose_engine
-from sb3_double_dueling.learning_rule import Head, Loss, conservative_penalty, td_target
+from sb3_double_dueling.learning_rule import LOSSES, Head, Loss, Munchausen, conservative_penalty, td_target
+from sb3_double_dueling.learning_rule.categorical import OutOfRange
 from sb3_double_dueling.networks import head_of
+from sb3_double_dueling.noisy import noise_from
 from sb3_double_dueling.replay import Batch
+from sb3_double_dueling.value_range import widen
 
 #: The columns of ``update_statistics``, and the keys that are logged under ``train/``.
 STATISTICS = ("mean_target_q", "mean_q", "td_error", "loss")
@@ -30,6 +33,8 @@ class Networks:
     ``online``, ``target`` and ``online_and_target`` give the head's outputs, and the methods that end in ``_q`` give
     Q-values. With the scalar head those are the same. The online network runs in evaluation mode.
     """
+
+    munchausen: Munchausen | None = None
 
     def __init__(self, engine: Engine, head: Head, actions: Actions, tensors: bool) -> None:
         self._head, self._actions = head, actions
@@ -48,8 +53,8 @@ class Networks:
         return tuple(map(self._head.q_values, self.online_and_target(observations)))
 
     def td_target(self, batch: Batch, *, selector: Array, evaluator: Array) -> Array:
-        """``learning_rule.td_target`` for this model's head and actions, over the legal ones."""
-        return td_target(
+        """``learning_rule.td_target`` for this model's head and actions, over the legal ones; or Munchausen's."""
+        return (td_target if self.munchausen is None else self.munchausen.td_target)(
             batch.rewards,
             batch.discounts,
             selector=selector,
@@ -66,6 +71,10 @@ def _on_tensors(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return tuple(map(th.from_numpy, result)) if isinstance(result, tuple) else th.from_numpy(result)
 
     return call
+
+
+ComputeTarget = Callable[[Batch, Networks], Array]
+Stream = np.random.Generator | None
 
 
 class Update(NamedTuple):
@@ -91,6 +100,7 @@ class Learner:
 
     def choose_engine(self, outdated: Engine | None = None) -> Engine:
         self._engine = engine = choose_engine(self._policy, self.request, outdated)
+        self.head = head_of(self._policy.q_net)
         self._networks = [Networks(engine, self.head, self.actions, tensors) for tensors in (False, True)]
         return engine
 
@@ -99,12 +109,40 @@ class Learner:
         engine = self._engine
         return engine if engine is not None and engine.can_learn() else self.choose_engine(engine)
 
-    def q_values(self, observations: Any) -> np.ndarray:
+    def warm_up(self) -> None:
+        """Do what is slow only the first time."""
+        (engine := self.ready()).warm_up()
+        blank = engine.adopt(np.zeros((1, *self.head.shape), np.float32))
+        self.head.learn(blank, blank, LOSSES["huber"])
+
+    def outputs(self, observations: Any) -> np.ndarray:
         if (engine := self._engine) is None or not engine.can_act():
             engine = self.choose_engine(engine)
-        return self.head.q_values(engine.predict(observations))
+        return engine.predict(observations)
 
-    def targets(self, compute_target: Callable[[Batch, Networks], Array], batch: Batch) -> Array:
+    def q_values(self, observations: Any) -> np.ndarray:
+        outputs = self.outputs(observations)  # first, since it may find a new head
+        return self.head.q_values(outputs)
+
+    def targets(
+        self, compute_target: ComputeTarget, batch: Batch, munchausen: Munchausen | None = None, noise: Stream = None
+    ) -> Array:
+        """:param noise: where noisy layers get their noise from"""
+        while True:
+            self._networks[0].munchausen = self._networks[1].munchausen = munchausen
+            try:
+                with noise_from(noise, self._policy, also_target=True):
+                    return self._call(compute_target, self._with_bonus(batch, munchausen) if munchausen else batch)
+            except OutOfRange as needed:
+                widen(self._policy, needed.low, needed.high)
+                self.choose_engine()
+
+    def _with_bonus(self, batch: Batch, munchausen: Munchausen) -> Batch:
+        q_values = self._networks[False].target_q(batch.observations)
+        bonus = munchausen.bonus(q_values, batch.actions, batch.action_mask, self.actions)
+        return batch._replace(rewards=batch.rewards + bonus)
+
+    def _call(self, compute_target: ComputeTarget, batch: Batch) -> Array:
         """This package's targets run on the engine's own arrays. Those that users write get tensors."""
         if not is_overridden(compute_target):
             return compute_target(batch, self._networks[False])
@@ -132,7 +170,7 @@ class Learner:
             losses = losses + conservative_weight * penalties
             d_outputs += d_penalties * (conservative_weight / len(gradient))
         engine.step(d_outputs, max_grad_norm)
-        target_q, q = head.target_q_values(targets), head.q_values(outputs)
+        target_q, q = head.q_values(targets), head.q_values(outputs)
         return Update(target_q, q, abs(q - target_q), losses, errors)
 
     def statistics(self, updates: list[Update]) -> np.ndarray:

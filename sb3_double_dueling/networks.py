@@ -13,8 +13,14 @@ from stable_baselines3.dqn import policies as stock
 from torch import nn
 
 from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, actions_for
-from sb3_double_dueling.extractors import SmallCNN
+from sb3_double_dueling.extractors import ImpalaCNN, SmallCNN
+from sb3_double_dueling.learning_rule.categorical import CategoricalHead
 from sb3_double_dueling.learning_rule.heads import SCALAR, Head
+from sb3_double_dueling.noisy import make_noisy
+from sb3_double_dueling.value_range import keep_with_weights
+
+#: These extractors end in a dense layer, which gets what the layers after it get.
+_END_IN_DENSE = (NatureCNN, SmallCNN, ImpalaCNN)
 
 
 def head_of(network: nn.Module) -> Head:
@@ -64,6 +70,7 @@ class QNetwork(stock.QNetwork):
     """SB3's Q-network, for any head and any actions. Calling it gives Q-values, and ``outputs`` what they come from.
 
     :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
+    :param noisy: use noisy layers in place of the Linear ones
     """
 
     def __init__(
@@ -72,6 +79,7 @@ class QNetwork(stock.QNetwork):
         action_space: Any,
         *args: Any,
         layer_norm: bool = False,
+        noisy: bool = False,
         head: Head = SCALAR,
         max_joint_actions: int = MAX_JOINT_ACTIONS,
         **kwargs: Any,
@@ -80,14 +88,23 @@ class QNetwork(stock.QNetwork):
         n_outputs = actions.n_outputs * math.prod(head.shape)
         super().__init__(observation_space, spaces.Discrete(n_outputs), *args, **kwargs)
         self.action_space, self.action_kind, self.output_head = action_space, actions, head
-        self.layer_norm, self.max_joint_actions = layer_norm, max_joint_actions
+        self.layer_norm, self.noisy, self.max_joint_actions = layer_norm, noisy, max_joint_actions
         self._offset_observations = has_offset(self.observation_space)
         if layer_norm:
             self.q_net = self._make_mlp(self.features_dim, self.net_arch, n_outputs)
-            module: Any
-            for module in self.features_extractor.modules():
-                if type(module) in (NatureCNN, SmallCNN) and len(module.linear) == 2:
-                    module.linear.insert(1, nn.LayerNorm(module.features_dim))
+            for stack in self._extractor_stacks():
+                if len(stack) == 2:
+                    stack.insert(1, nn.LayerNorm(stack[0].out_features))
+        if noisy:
+            self.noise = make_noisy([*self._extractor_stacks(), self.q_net])
+        if isinstance(head, CategoricalHead):
+            keep_with_weights(self)
+
+    def _extractor_stacks(self) -> list[Any]:
+        return [module.linear for module in self.features_extractor.modules() if type(module) in _END_IN_DENSE]
+
+    def output_layers(self) -> list[Any]:
+        return [self.q_net[-1]]
 
     def _make_mlp(self, n_inputs: int, hidden: list[int], n_outputs: int) -> nn.Sequential:
         norms: list[type[nn.Module]] = [nn.LayerNorm] if self.layer_norm else []
@@ -103,7 +120,7 @@ class QNetwork(stock.QNetwork):
 
     def outputs(self, obs: PyTorchObs) -> th.Tensor:
         """Of shape ``(batch, actions, *head.shape)``."""
-        return self._by_action(super().forward(obs))
+        return self.output_head.activate(self._by_action(super().forward(obs)))
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
         return self.output_head.q_values(self.outputs(obs))
@@ -112,7 +129,8 @@ class QNetwork(stock.QNetwork):
         return self.action_kind.to_env(self.action_kind.greedy(self(observation)))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = {"layer_norm": self.layer_norm, "head": self.output_head, "max_joint_actions": self.max_joint_actions}
+        own = {name: getattr(self, name) for name in ("layer_norm", "noisy", "max_joint_actions")}
+        own["head"] = self.output_head
         return super()._get_constructor_parameters() | own
 
 
@@ -150,9 +168,14 @@ class DuelingQNetwork(QNetwork):
         width, each = self.net_arch[-1] if self.net_arch else self.features_dim, math.prod(self.output_head.shape)
         self.value_net = self._make_mlp(width, self.stream_arch, each)
         self.advantage_net = self._make_mlp(width, self.stream_arch, self.action_kind.n_outputs * each)
+        if self.noisy:
+            self.noise = make_noisy([*self._extractor_stacks(), self.trunk, self.value_net, self.advantage_net])
+
+    def output_layers(self) -> list[Any]:
+        return [self.value_net[-1], self.advantage_net[-1]]
 
     def value_and_advantages(self, obs: PyTorchObs) -> tuple[th.Tensor, th.Tensor]:
-        """V, of shape ``(batch, 1)``, and A less its mean over the actions. Their sum is Q."""
+        """V, of shape ``(batch, 1)``, and A less its mean over the actions. With the scalar head, Q is their sum."""
         features = self.trunk(self.extract_features(obs, self.features_extractor))
         if self.trunk_gradient_scale != 1 and self.training and features.requires_grad:
             features = scale_gradient(features, self.trunk_gradient_scale)
@@ -165,7 +188,7 @@ class DuelingQNetwork(QNetwork):
 
     def outputs(self, obs: PyTorchObs) -> th.Tensor:
         value, advantages = self.value_and_advantages(obs)
-        return value + advantages
+        return self.output_head.activate(value + advantages)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = {"stream_arch": self.stream_arch, "trunk_gradient_scale": self.trunk_gradient_scale}

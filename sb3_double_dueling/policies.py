@@ -40,6 +40,7 @@ class MlpPolicy(stock.DQNPolicy):
     """SB3's ``MlpPolicy``, for any head and actions, and for discrete spaces of any start and dtype.
 
     :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
+    :param noisy: use noisy layers in place of the Linear ones
     :param scale_observations: put a fixed scaling, which the model sets at its first update, before the extractor
     :param init_std: draw the weights from a normal distribution of this scale, cut at twice that, and zero the biases
     :param stream_arch: hidden layers of each stream, after those of ``net_arch``; none by default
@@ -51,6 +52,7 @@ class MlpPolicy(stock.DQNPolicy):
         observation_space: spaces.Space,
         *args: Any,
         layer_norm: bool = False,
+        noisy: bool = False,
         scale_observations: bool = False,
         head: Head = SCALAR,
         max_joint_actions: int = MAX_JOINT_ACTIONS,
@@ -62,7 +64,9 @@ class MlpPolicy(stock.DQNPolicy):
         if init_std is not None and not (isinstance(init_std, int | float) and 0 < init_std < math.inf):
             raise ValueError(f"`init_std` must be a number above 0, or None, not {init_std!r}.")
         self.layer_norm, self.init_std = layer_norm, init_std
-        self._network_options: dict[str, Any] = {"layer_norm": layer_norm} | ({} if head == SCALAR else {"head": head})
+        # The last two only where they are on, so that a subclass's network need not know them.
+        self._network_options: dict[str, Any] = {"layer_norm": layer_norm}
+        self._network_options |= ({} if head == SCALAR else {"head": head}) | ({"noisy": True} if noisy else {})
         self.stream_arch, self.trunk_gradient_scale = stream_arch, trunk_gradient_scale
         self.max_joint_actions, self.scale_observations = max_joint_actions, scale_observations
         super().__init__(with_wide_counts(observation_space), *args, **kwargs)
@@ -173,7 +177,12 @@ class DuelingMlpPolicy(MlpPolicy):
         self.set_training_mode(False)
         tensor, is_batch = self.obs_to_tensor(observation)
         with th.no_grad():
-            value, advantages = (part.cpu().numpy() for part in self.q_net.value_and_advantages(tensor))
+            if self.q_net.output_head.shape:  # the streams give parts of a distribution
+                q_values = self.q_net(tensor)
+                parts = (mean := q_values.mean(1, keepdim=True)), q_values - mean
+            else:
+                parts = self.q_net.value_and_advantages(tensor)
+        value, advantages = (part.cpu().numpy() for part in parts)
         return (value[:, 0], advantages) if is_batch else (value[0, 0], advantages[0])
 
 
@@ -210,7 +219,7 @@ def _needs_small_cnn(model: Any) -> bool:
 def choose_policy(model: Any) -> type[stock.DQNPolicy]:
     """The plainest of its policy's family that serves a model. Files with SB3's own open without this package."""
     given, observations, actions = model.policy_class, model.observation_space, model.action_space
-    keywords = [name for name in ("head", "layer_norm", *_POLICY_KEYWORDS) if name in model.policy_kwargs]
+    keywords = [name for name in ("head", "noisy", "layer_norm", *_POLICY_KEYWORDS) if name in model.policy_kwargs]
     are_plain = isinstance(actions, spaces.Discrete) and not has_offset(actions) and not has_offset(observations)
     needs_ours = (
         keywords or not are_plain or with_wide_counts(observations) is not observations or _needs_small_cnn(model)
@@ -225,6 +234,7 @@ def choose_policy(model: Any) -> type[stock.DQNPolicy]:
         )
     if not isinstance(actions, spaces.Discrete) and not issubclass(chosen, base):
         raise ValueError(f"The actions {actions} need a policy from sb3_double_dueling, not {chosen.__name__}.")
-    if (model.layer_norm or model.scale_observations or model.head != "scalar") and not issubclass(chosen, base):
+    is_shaped = model.layer_norm or model.scale_observations or model.noisy or model.head != "scalar"
+    if is_shaped and not issubclass(chosen, base):
         raise ValueError(f"`{keywords[0]}` needs a policy from sb3_double_dueling, not {chosen.__name__}.")
     return chosen

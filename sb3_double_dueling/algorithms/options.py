@@ -12,7 +12,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
-from sb3_double_dueling.actions import MAX_JOINT_ACTIONS
+from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, BranchingActions, actions_for
 from sb3_double_dueling.common.counts import as_count, is_number
 from sb3_double_dueling.engines import ENGINES
 from sb3_double_dueling.engines.torch_engine import has_bf16
@@ -29,6 +29,7 @@ _COUNTS = {
     "target_update_interval": 1,
     "max_joint_actions": 1,
 }
+_NETWORK_SWITCHES = ("layer_norm", "scale_observations", "noisy")
 _SHARES = (
     "gamma",
     "tau",
@@ -36,6 +37,7 @@ _SHARES = (
     "exploration_final_eps",
     "prioritized_replay_alpha",
     "prioritized_replay_beta",
+    "munchausen_scale",
 )
 
 
@@ -47,8 +49,7 @@ def head_options() -> dict[str, Any]:
 def network_defaults() -> dict[str, Any]:
     """The options that shape the network, and so cannot change once it is built."""
     return {
-        "layer_norm": False,
-        "scale_observations": False,
+        **dict.fromkeys(_NETWORK_SWITCHES, False),
         "head": "scalar",
         "max_joint_actions": MAX_JOINT_ACTIONS,
     } | head_options()
@@ -56,7 +57,7 @@ def network_defaults() -> dict[str, Any]:
 
 def network_options(model: Any) -> dict[str, Any]:
     """What those add to ``policy_kwargs``."""
-    added: dict[str, Any] = {name: True for name in ("layer_norm", "scale_observations") if getattr(model, name)}
+    added: dict[str, Any] = {name: True for name in _NETWORK_SWITCHES if getattr(model, name)}
     if not isinstance(model.action_space, spaces.Discrete):
         added["max_joint_actions"] = model.max_joint_actions
     if model.head != "scalar":
@@ -84,7 +85,7 @@ def check_options(model: Any) -> None:
         setattr(model, name, as_count(name, getattr(model, name), lowest))
     for name in _SHARES:
         _require(model, name, "a number from 0 to 1", lambda x: is_number(x) and 0 <= x <= 1)
-    for name in ("layer_norm", "scale_observations", "prioritized_replay"):
+    for name in (*_NETWORK_SWITCHES, "prioritized_replay", "munchausen"):
         _require(model, name, "True or False", lambda x: isinstance(x, bool | np.bool_))
     for name, allowed, test in (
         ("use_masking", "True, False or None", lambda x: x is None or isinstance(x, bool | np.bool_)),
@@ -96,11 +97,20 @@ def check_options(model: Any) -> None:
             "a schedule or a number of 0 or more",
             lambda x: callable(x) or (is_number(x) and 0 <= x < math.inf),
         ),
+        ("munchausen_temperature", "a number from 1e-6 to 1e6", lambda x: is_number(x) and 1e-6 <= x <= 1e6),
         ("policy_kwargs", "a dict", lambda x: isinstance(x, dict)),
     ):
         _require(model, name, allowed, test)
     for name, values in (("loss", LOSSES), ("head", HEADS), ("precision", ("fp32", "bf16")), ("engine", ENGINES)):
         _require(model, name, " or ".join(map(repr, values)), list(values).__contains__)
+    if model.head == "categorical" and isinstance(
+        actions_for(model.action_space, model.max_joint_actions), BranchingActions
+    ):
+        raise ValueError(
+            f"`head='categorical'` cannot be used with the branching network that {model.action_space} gets, since a "
+            "mean of its parts' probabilities is no sum of their returns. Use head='quantile', or raise "
+            "`max_joint_actions` to the number of combinations."
+        )
     for name in ("net_arch", "stream_arch"):
         widths = model.policy_kwargs.get(name)
         if isinstance(widths, list | tuple | np.ndarray):

@@ -24,6 +24,8 @@ class Schedules:
     def epsilon(self, model: Any) -> float:
         if model.exploration_schedule is not self._built["exploration_schedule"]:
             return model.exploration_schedule(max(1 - model.num_timesteps / max(model._total_timesteps, 1), 0.0))
+        if model.noisy:
+            return 0.0
         initial, final, fraction = (
             model.exploration_initial_eps,
             model.exploration_final_eps,

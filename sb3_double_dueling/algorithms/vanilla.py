@@ -31,7 +31,8 @@ from sb3_double_dueling.engines import Engine, EngineRequest
 from sb3_double_dueling.envs import masks
 from sb3_double_dueling.extractors import ScaledExtractor
 from sb3_double_dueling.learner import STATISTICS, DivergenceError, Learner, Networks, steps_a_target, updates_a_target
-from sb3_double_dueling.learning_rule import LOSSES
+from sb3_double_dueling.learning_rule import LOSSES, Munchausen
+from sb3_double_dueling.noisy import noise_from
 from sb3_double_dueling.offline.learning import learn_offline
 from sb3_double_dueling.offline.storing import add_transitions
 from sb3_double_dueling.policies import choose_policy
@@ -45,7 +46,7 @@ SelfDQN = TypeVar("SelfDQN", bound="VanillaDQN")
 Observation = np.ndarray | dict[str, np.ndarray]
 _LOG_KEYS = [f"train/{name}" for name in STATISTICS]
 _ROWS_FOR_SCALES = 2048
-_STREAMS = ("exploration", "replay", "evaluation")
+_STREAMS = ("exploration", "replay", "evaluation", "noise")
 _UNSAVED = ("_learner", "_collector", "_schedules", "_picks_device", "_acting", "_is_collecting", "update_statistics")
 
 
@@ -65,7 +66,13 @@ class VanillaDQN(DQN, OffPolicyBase):
         a mask that is in the observation
     :param max_joint_actions: up to this many combinations of a ``MultiDiscrete`` or ``MultiBinary`` action each get
         an output. With more, the network branches
-    :param head: what the network gives for each action; ``"scalar"`` is its Q-value
+    :param head: what the network gives for each action; ``"scalar"`` is its Q-value. ``"quantile"`` is the
+        distribution of the return as ``n_quantiles`` quantiles, and ``"categorical"`` as the probabilities of
+        ``n_atoms`` returns across ``value_range``, which widens if returns fall outside it
+    :param noisy: explore with noisy layers, in place of epsilon
+    :param munchausen: add the scaled log-policy to the reward, and bootstrap from a softmax policy
+    :param munchausen_temperature: of that softmax
+    :param munchausen_scale: the factor on the log-policy
     :param precision: ``"fp32"``, or ``"bf16"`` for the network's passes; weights and targets stay float32
     :param engine: ``"dense"``, ``"torch"``, or ``"auto"`` for the dense engine where it can run
     """
@@ -91,6 +98,10 @@ class VanillaDQN(DQN, OffPolicyBase):
         use_masking: bool | None = None,
         max_joint_actions: int = MAX_JOINT_ACTIONS,
         head: str = "scalar",
+        noisy: bool = False,
+        munchausen: bool = False,
+        munchausen_temperature: float = 0.03,
+        munchausen_scale: float = 0.9,
         precision: str = "fp32",
         engine: str = "auto",
         **kwargs: Any,
@@ -106,6 +117,10 @@ class VanillaDQN(DQN, OffPolicyBase):
         self.use_masking = use_masking
         self.max_joint_actions = max_joint_actions
         self.head = head
+        self.noisy = noisy
+        self.munchausen = munchausen
+        self.munchausen_temperature = munchausen_temperature
+        self.munchausen_scale = munchausen_scale
         self.precision = precision
         self.engine = engine
         for name, default in options.head_options().items():
@@ -114,7 +129,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         self.cumulative_reward = 0.0
         #: A row for each update of the latest ``train``: mean target Q, mean Q, mean absolute TD error, loss.
         self.update_statistics = np.empty((0, len(STATISTICS)))
-        #: Exploration, replay and evaluation each draw from their own, so that none can change another.
+        #: Exploration, replay, evaluation and noisy layers each draw from their own, so that none can change another.
         self._streams: dict[str, np.random.Generator] = {}
         #: The planned length of the run that began the schedules of epsilon and beta.
         self._schedule_steps = 0
@@ -161,11 +176,14 @@ class VanillaDQN(DQN, OffPolicyBase):
             gradient_steps, batch_size = as_count("gradient_steps", gradient_steps), as_count("batch_size", batch_size)
             period = updates_a_target(self.target_update_interval, self.n_envs, self.train_freq, self.gradient_steps)  # type: ignore[arg-type]
         source = self._streams["replay"], engine.adopt_batch, self._vec_normalize_env, self.gamma, beta
+        noise = self._streams["noise"] if self.noisy else None
+        munchausen = Munchausen(self.munchausen_temperature, self.munchausen_scale) if self.munchausen else None
         for batch, positions in draw_batches(self.replay_buffer, gradient_steps, batch_size, *source):
             if self._space_has_masks and self.masks_are_observed:
                 batch = self._with_observed_masks(batch)
-            targets = learner.targets(self.compute_target, batch)
-            updates.append(learner.step(batch, targets, loss, self.max_grad_norm, self._conservative_weight))
+            targets = learner.targets(self.compute_target, batch, munchausen, noise)
+            with noise_from(noise, learner.policy):
+                updates.append(learner.step(batch, targets, loss, self.max_grad_norm, self._conservative_weight))
             if positions is not None:
                 self.replay_buffer.priorities.update(positions, engine.to_numpy(updates[-1].priority))
             if not self._is_collecting and (self._n_updates + len(updates)) % period == 0:
@@ -292,7 +310,7 @@ class VanillaDQN(DQN, OffPolicyBase):
             raise ValueError("The replay holds masks. Set use_masking=True, or empty it with `replay_buffer.reset()`.")
         if self.engine.name != "dense":
             self.learner.choose_engine()  # what stood in the dense engine's way may be gone
-        self.engine.warm_up()
+        self.learner.warm_up()
         if isinstance(self.replay_buffer, CompactReplayBuffer):
             self.replay_buffer.warm_up()
 
@@ -348,7 +366,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         if self.num_timesteps < learning_starts:
             indices = actions.random(n_envs, stream, mask)
             return actions.to_env(indices), indices
-        if self._collector.watch.is_plain:
+        if self._collector.watch.is_plain and not self.noisy:
             indices = actions.epsilon_greedy(
                 lambda: actions.greedy(learner.q_values(self._last_obs), mask),
                 self.exploration_rate,
@@ -396,7 +414,9 @@ class VanillaDQN(DQN, OffPolicyBase):
             indices = greedy()
         else:
             stream = self._streams[self._acting]
-            indices = actions.epsilon_greedy(greedy, self.exploration_rate, count, stream, mask)
+            noise = None if not self.noisy else stream if self._acting == "evaluation" else self._streams["noise"]
+            with noise_from(noise, self.policy):
+                indices = actions.epsilon_greedy(greedy, self.exploration_rate, count, stream, mask)
         chosen = actions.to_env(indices)
         return (chosen if is_batch else chosen.squeeze(0)), state
 
@@ -405,6 +425,12 @@ class VanillaDQN(DQN, OffPolicyBase):
         observations, is_batch = as_batch(self.policy, observation)
         q_values = self.learner.q_values(observations)
         return q_values if is_batch else q_values[0]
+
+    def predict_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
+        """For each action, returns in rising order and their probabilities. Both have one more axis than Q."""
+        observations, is_batch = as_batch(self.policy, observation)
+        outputs = self.learner.outputs(observations)
+        return self.learner.head.distribution(outputs if is_batch else outputs[0])
 
     @property
     def obeys_masks(self) -> bool:

@@ -24,6 +24,7 @@ VARIANTS = {
     "dueling_ddqn": Variant(
         "sb3_double_dueling:DuelingDoubleDQN", "Dueling Double DQN", "#CC79A7", "D", double=True, dueling=True
     ),
+    "rainbow": Variant("sb3_double_dueling:RainbowDQN", "Rainbow", "#882255", "*", double=True, dueling=True),
 }
 # The variants that differ in nothing but Double and Dueling. A study trains these by default.
 FACTORIAL = ("vanilla_dqn", "ddqn", "dueling_dqn", "dueling_ddqn")

@@ -16,6 +16,14 @@ def library(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else th
 
 
+def add_at(columns: Array, values: Array, width: int) -> Array:
+    """Rows of this width, in which each value is added at its column. The columns may be whole floats."""
+    if isinstance(values, th.Tensor):
+        return values.new_zeros(len(values), width).scatter_add_(1, columns.long(), values)
+    places = columns.astype(np.intp) + np.arange(0, len(values) * width, width)[:, None]
+    return np.bincount(places.ravel(), values.ravel(), len(values) * width).astype(values.dtype).reshape(-1, width)
+
+
 def map_observations(function: Callable[[Any], Any], observations: Any) -> Any:
     if isinstance(observations, dict):
         return {key: function(part) for key, part in observations.items()}

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.dqn.policies import DQNPolicy
 
@@ -21,7 +22,7 @@ def check_network(algorithm: Any, saved: dict[str, Any], given: dict[str, Any], 
         classes = "DuelingDQN or DuelingDoubleDQN" if dueling else "VanillaDQN or DoubleDQN"
         raise ValueError(f"{variant} saved a {kind} network, which {name} cannot use. Load it with {classes}.")
     for option in fixed.keys() & given.keys():
-        if given[option] != (value := saved.get(option, fixed[option])):
+        if not np.array_equal(given[option], value := saved.get(option, fixed[option])):
             raise ValueError(f"The network was saved with {option}={value!r}, which loading cannot change.")
     if variant not in ("DQN", name):
         warnings.warn(f"{variant} saved this file. It goes on as {name}, with that one's target.", stacklevel=3)
@@ -40,6 +41,8 @@ def attributes_on_loading(saved: dict[str, Any], given: dict[str, Any], replaced
         attributes = {"replay_buffer_class": None, "replay_buffer_kwargs": options} | attributes
     if given.get("seed") is not None:
         attributes["_streams"] = {}
+    if "noisy" not in saved:  # it has SB3's kind of outputs, whatever the defaults of the class that loads it
+        attributes |= {"noisy": False, "head": saved.get("head", "scalar")}
     if "use_masking" not in saved:  # it learned without masks, whatever its observations hold
         attributes.setdefault("use_masking", False)
     if "format_version" not in saved:

@@ -13,7 +13,7 @@ from torch.optim.adam import adam
 from sb3_double_dueling.common.arrays import copy_observations, map_observations
 from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.base import Engine
-from sb3_double_dueling.networks import NatureConvolutions, outputs_of
+from sb3_double_dueling.networks import NatureConvolutions, head_of, outputs_of
 
 _KNOWN_NETWORKS = (DQNPolicy.__module__, NatureConvolutions.__module__)
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -38,10 +38,10 @@ class TorchEngine(Engine):
         modules = getattr(policy.q_net, "features_extractor", policy.q_net).modules()
         self._channels_last = type(policy.q_net).__module__ in _KNOWN_NETWORKS and type(next(modules)) in _NATURE
         self._channels_last &= all(type(module) in _TAKE_ANY_LAYOUT for module in modules)
-        self._outputs = th.empty(0)
+        self._outputs, self._head = th.empty(0), head_of(policy.q_net)
 
     def can_act(self) -> bool:
-        return self._policy.device == self._device
+        return self._policy.device == self._device and head_of(self._policy.q_net) is self._head
 
     def adopt(self, array: Any) -> th.Tensor:
         # Images stay bytes until the network scales them on the device.

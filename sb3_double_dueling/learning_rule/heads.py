@@ -3,10 +3,14 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
 import torch as th
 
 from sb3_double_dueling.common.arrays import Array
 from sb3_double_dueling.learning_rule.losses import Loss
+
+#: For one action.
+MAX_OUTPUTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,10 @@ class Head(ABC):
     @abstractmethod
     def shape(self) -> tuple[int, ...]:
         """Of the outputs for one action."""
+
+    def activate(self, outputs: th.Tensor) -> th.Tensor:
+        """The network's last step, after any dueling sum."""
+        return outputs
 
     @abstractmethod
     def q_values(self, outputs: Array) -> Array:
@@ -29,8 +37,9 @@ class Head(ABC):
             (gradient,) = th.autograd.grad(self.q_values(tensor), tensor, th.as_tensor(d_q_values))
         return gradient if isinstance(outputs, th.Tensor) else gradient.numpy()
 
-    def target_q_values(self, targets: Array) -> Array:
-        return self.q_values(targets)
+    def distribution(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns in rising order, and the probability of each."""
+        raise ValueError("This model learns no distribution. Build it with head='quantile' or head='categorical'.")
 
     @abstractmethod
     def backup(self, rewards: Array, discounts: Array, next_outputs: Array) -> Array:
