@@ -173,7 +173,8 @@ def test_bf16_is_close_to_fp32_and_keeps_fp32_weights_and_targets(variant, monke
     with monkeypatch.context() as patch:  # torch emulates what the CPU lacks
         for module in (options, torch_engine):
             patch.setattr(module, "has_bf16", lambda device: True)
-        half, dtypes = scripted(variant, IMAGE, precision="bf16"), []
+        with pytest.warns(UserWarning, match="for GPUs"):
+            half, dtypes = scripted(variant, IMAGE, precision="bf16"), []
         half.q_net.features_extractor.register_forward_hook(lambda _, __, out: dtypes.append(out.dtype))
         for model in (full, half):
             model.train(1, 8)

@@ -234,5 +234,6 @@ def test_the_variants_are_dqns_under_their_names():
         "ddqn": "DoubleDQN",
         "dueling_dqn": "DuelingDQN",
         "dueling_ddqn": "DuelingDoubleDQN",
+        "rainbow": "RainbowDQN",
     }
     assert ALGOS["dqn"] is DQN

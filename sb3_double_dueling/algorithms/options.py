@@ -136,6 +136,10 @@ def check_precision(precision: str, device: th.device) -> None:
             f"`precision='bf16'` needs bfloat16 arithmetic, which this {device.type} device lacks (a CPU needs "
             "AVX512-BF16 or AMX, a GPU compute capability 8.0). Use precision='fp32'."
         )
+    if precision == "bf16" and device.type == "cpu":
+        warnings.warn(
+            "precision='bf16' is for GPUs. On a CPU it turns off the dense engine, which is faster.", stacklevel=1
+        )
 
 
 def warn_if_double_is_void(model: Any) -> None:
