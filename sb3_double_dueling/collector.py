@@ -118,7 +118,8 @@ class Collector:
             for _ in filter(None, dones.tolist()):
                 num_collected_episodes += 1
                 model._episode_num += 1
-                model._update_exploration_rate()
+                if model.exploration_decay is not None:
+                    model._update_exploration_rate()
                 if log_interval is not None and model._episode_num % log_interval == 0:
                     model.dump_logs()
         if continue_training:

@@ -337,6 +337,13 @@ def test_a_different_env_is_refused(checkpoint):
         load_checkpoint(checkpoint / "missing", make_env())
 
 
+def test_a_model_that_another_run_has_overwritten_is_not_continued(tmp_path):
+    make_model().learn(40, ResumeCheckpointCallback(40, tmp_path))
+    make_model().learn(40).save(tmp_path / whole(40)[0])
+    with pytest.raises(ValueError, match="different checkpoints"):
+        load_checkpoint(tmp_path, make_env())
+
+
 def test_a_new_run_does_not_replace_an_old_one(checkpoint):
     with pytest.raises(FileExistsError, match=r"step 40.*load_checkpoint"):
         make_model().learn(40, ResumeCheckpointCallback(8, checkpoint))

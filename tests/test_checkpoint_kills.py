@@ -23,7 +23,7 @@ from test_zoo_helpers import train
 from sb3_double_dueling import DoubleDQN, ResumeCheckpointCallback, TargetQCallback, load_checkpoint
 from sb3_double_dueling.storage.checkpoints import latest_checkpoint
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+pytestmark = pytest.mark.posix
 
 # The optimizer imports torch._dynamo on first use.
 SLOW_IMPORTS = ["rl_zoo3.exp_manager", "sb3_double_dueling.zoo.resume", "torch._dynamo", "pandas", "pytest"]

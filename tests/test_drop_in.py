@@ -339,3 +339,14 @@ def test_sb3s_hooks_take_effect_when_overridden():
     samples = model.learn(40).replay_buffer.sample(100)
     assert (set(env.actions), samples.actions.unique().tolist(), model.n_steps_seen) == ({1}, [2], 40)
     assert samples.rewards.min() > 90 and np.array_equal(model.q_net_target.parameters_to_vector(), target)
+
+
+def test_an_epsilon_that_on_step_sets_outlasts_the_end_of_an_episode():
+    class Greedy(DoubleDQN):
+        def _on_step(self):
+            super()._on_step()
+            self.exploration_rate = 0.0
+
+    rates = []
+    small(Greedy).learn(40, Each(lambda model: rates.append(model.exploration_rate)))
+    assert set(rates[1:]) == {0}

@@ -100,6 +100,8 @@ REFUSED = {
     "'n_timesteps: 100.000' is ambiguous. Write 100_000 or 100": CLEAN.replace(": 100\n", ": 100.000\n"),
     "'buffer_size: 50.000' is ambiguous": CLEAN.replace("100000", "'50.000'"),
     "'window: 1.000' is ambiguous": CLEAN + "  callback: {sb3_double_dueling.TargetQCallback: {window: 1.000}}\n",
+    "'train_freq: 1.000' is ambiguous": CLEAN + "  train_freq: [1.000, step]\n",
+    "'net_arch: 1.000' is ambiguous": CLEAN.replace('"dict(net_arch=[16])"', "{net_arch: [1.000, 500]}"),
     "from 1 to 1,024, not 10000000": CLEAN + "  n_envs: 1e7\n",
     "limit of 200,000 bytes": CLEAN + "".join(f"b{n}: {{}}\n" for n in range(60_000)),
     "expand past the limit": CLEAN
@@ -151,6 +153,17 @@ def test_a_block_that_was_meant_for_a_game_is_named(tmp_path, name):
 
 def test_three_decimals_are_fine_where_no_count_is_meant(tmp_path):
     assert read(tmp_path, CLEAN + "  tau: 1.000\n") == read(tmp_path, CLEAN + "  tau: 1.0\n")
+
+
+def test_an_ambiguous_count_on_the_command_line_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"'buffer_size: 100\.000' is ambiguous"):
+        train(tmp_path, "-n", 1, "--hyperparams", "tau:1.000", "buffer_size:100.000")
+
+
+def test_none_inside_a_value_is_not_text(tmp_path):
+    nested = "  env_kwargs: {a: None, b: 'None', c: Nonesuch}\n"
+    saved = manager_for(tmp_path, CLEAN + nested).read_hyperparameters()[1]
+    assert saved["env_kwargs"] == {"a": None, "b": "None", "c": "Nonesuch"}
 
 
 def test_a_mistake_on_the_command_line_is_not_blamed_on_the_file(tmp_path):

@@ -176,6 +176,7 @@ def test_options_that_stock_dqn_lacks_do_not_stop_it(path):
     assert DoubleDQN.load(path, **options).q_net.net_arch == [10]
 
 
+@pytest.mark.posix
 def test_saving_over_a_private_file_keeps_it_private(path):
     path.with_suffix(".zip").touch(0o600)
     small().save(path)

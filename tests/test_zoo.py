@@ -1,3 +1,4 @@
+import errno
 import subprocess
 import sys
 
@@ -204,6 +205,15 @@ def test_evaluations_in_an_env_that_never_ends_are_capped(tmp_path, monkeypatch)
     search = ["--optimize", "--n-trials", 1, "--n-evaluations", 1, "--no-optim-plots"]
     with pytest.warns(UserWarning, match="had not ended after 50 steps"):
         zoo("train", "--algo", "ddqn", "--env", "MountainCar-v0", "-f", tmp_path, *options, *search)
+
+
+def test_an_error_of_the_evaluation_env_is_not_taken_for_a_full_disk(tmp_path, monkeypatch):
+    def step(*_):
+        raise ConnectionResetError(errno.ECONNRESET, "The simulator is gone")
+
+    monkeypatch.setattr("sb3_double_dueling.zoo.evaluation.CappedEpisodes.step", step)
+    with pytest.raises(ConnectionResetError):
+        train(tmp_path, "-n", 16, "--eval-freq", 16)
 
 
 def test_an_evaluation_ends_at_a_time_limit_outside_the_monitor(tmp_path):

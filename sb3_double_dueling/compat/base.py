@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_double_dueling.actions import actions_for
 from sb3_double_dueling.envs.single import SingleVecEnv
 from sb3_double_dueling.replay import CompactReplayBuffer
+from sb3_double_dueling.storage.saved_files import reading
 
 _COMPILED = "_orig_mod."
 
@@ -76,7 +77,9 @@ class OffPolicyBase(OffPolicyAlgorithm):
     ) -> None:
         states = load_path_or_dict
         if not isinstance(states, dict):
-            states = load_from_zip_file(states, device=self.device if device == "auto" else device, load_data=False)[1]
+            with reading(states, "zip", "an SB3 model") as file:
+                target = self.device if device == "auto" else device
+                states = load_from_zip_file(file, device=target, load_data=False)[1]
         names = {name.replace(_COMPILED, ""): name for name in self.policy.state_dict()}
         states = {name: _renamed(state, names) if name == "policy" else state for name, state in states.items()}
         super().set_parameters(states, exact_match, device)  # type: ignore[arg-type]

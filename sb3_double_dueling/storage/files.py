@@ -37,10 +37,18 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BufferedWriter]:
                 shutil.copymode(final, partial)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file)
         partial.replace(final)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _sync(file: BufferedWriter) -> None:
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some shares have no such call.
+            raise
 
 
 def remove_partial_files(folder: str | os.PathLike[str], pattern: str = "*") -> None:

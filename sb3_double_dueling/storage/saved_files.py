@@ -40,7 +40,8 @@ def writing(path: File, suffix: str) -> Iterator[io.BufferedIOBase]:
         yield path
         return
     path = Path(path)
-    path = path if path.suffix else path.with_suffix(f".{suffix}")
+    if not path.suffix or (path.is_dir() and path.suffix != f".{suffix}"):
+        path = Path(f"{path}.{suffix}")
     if path.is_dir():
         raise IsADirectoryError(f"Cannot save to {path}: it is a folder.")
     with atomic_write(path) as file:
@@ -50,8 +51,8 @@ def writing(path: File, suffix: str) -> Iterator[io.BufferedIOBase]:
 @contextmanager
 def reading(path: File, suffix: str, content: str) -> Iterator[io.BufferedIOBase]:
     """Find the file as SB3 does, and say so if it turns out to be damaged or something else."""
-    if isinstance(path, str | os.PathLike) and os.path.isdir(path) and os.path.isfile(f"{path}.{suffix}"):
-        path = f"{path}.{suffix}"
+    if isinstance(path, str | os.PathLike) and os.path.isdir(path) and os.path.isfile(f"{Path(path)}.{suffix}"):
+        path = f"{Path(path)}.{suffix}"
     file = open_path(path, "r", suffix=suffix)
     try:
         yield file

@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import pickle
 import warnings
 from pathlib import Path
@@ -55,20 +56,27 @@ class EvalCallback(callbacks.EvalCallback):
 
     params_path: str
     log_path: Any
+    best_model_save_path: Any
 
     def _on_step(self) -> bool:
         if self.n_calls % self.eval_freq:
             return True
-        best, path, go_on = self.best_mean_reward, self.log_path, True
-        self.log_path = results = io.BytesIO()  # SB3 would empty the file before it knows that there is room.
+        best, paths = self.best_mean_reward, (self.log_path, self.best_model_save_path)
+        results = io.BytesIO()  # SB3 would empty the file before it knows that there is room.
+        self.log_path, self.best_model_save_path = results, None
         try:
-            with warn_if_unwritten(Path(path).with_name("best_model.zip")):
-                go_on = super()._on_step()
-                if self.best_mean_reward > best:
-                    save_statistics(self.model, self.params_path)
+            super()._on_step()
+        except OSError:
+            if not results.tell():  # The env's. After the results, it is from printing to a full disk.
+                raise
         finally:
-            self.log_path = path
-        if results.tell():
-            with warn_if_unwritten(f"{path}.npz"), atomic_write(f"{path}.npz") as file:
-                file.write(results.getbuffer())
-        return go_on
+            self.log_path, self.best_model_save_path = paths
+        with warn_if_unwritten(path := f"{self.log_path}.npz"), atomic_write(path) as file:
+            file.write(results.getbuffer())
+        self.best_mean_reward = best  # It stays the saved model's score.
+        if self.last_mean_reward > best:
+            with warn_if_unwritten(path := os.path.join(self.best_model_save_path, "best_model.zip")):
+                self.model.save(path)
+                self.best_mean_reward = self.last_mean_reward
+                save_statistics(self.model, self.params_path)
+        return True

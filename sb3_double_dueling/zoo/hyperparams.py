@@ -20,7 +20,7 @@ SHIPPED = _PACKAGE / "hyperparams" if (_PACKAGE / "hyperparams").is_dir() else _
 MAX_FILE_BYTES = 200_000
 # Characters of a value with its aliases written out, which nested ones multiply.
 MAX_EXPANDED = 1_000_000
-_COUNT_KEY = re.compile(r"^n_|^keep_|steps|freq|size|window|episodes|interval|starts|stack")
+_COUNT_KEY = re.compile(r"^n_|^keep_|steps|freq|size|window|episodes|interval|starts|stack|actions|arch")
 
 
 def refuse_ambiguous_count(key: Any, text: Any) -> None:
@@ -30,7 +30,7 @@ def refuse_ambiguous_count(key: Any, text: Any) -> None:
 
 
 class SettingsLoader(yaml.SafeLoader):
-    """The zoo's YAML, except that ``1e-4`` is a number, ``064`` is not octal, and a key stands once."""
+    """The zoo's YAML, but ``1e-4`` is a number, ``None`` is null, ``064`` is not octal, and a key stands once."""
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream)
@@ -61,7 +61,8 @@ class SettingsLoader(yaml.SafeLoader):
             name, line = key.value, key.start_mark.line + 1
             if not isinstance(name, str):
                 raise yaml.YAMLError(f"the key on line {line} is not a name")
-            refuse_ambiguous_count(name, value.value)
+            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                refuse_ambiguous_count(name, item.value)
             if name in lines and name != "<<":
                 raise yaml.YAMLError(f"'{name}' is given twice, on lines {lines[name]} and {line}")
             lines[name] = line
@@ -72,6 +73,7 @@ class SettingsLoader(yaml.SafeLoader):
 
 
 SettingsLoader.add_constructor("tag:yaml.org,2002:int", SettingsLoader.construct_decimal)
+SettingsLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
 SettingsLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )

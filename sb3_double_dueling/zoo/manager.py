@@ -2,6 +2,7 @@
 
 import glob
 import os
+import sys
 from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +10,7 @@ from pprint import pprint
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import ProgressBarCallback
@@ -25,10 +26,11 @@ from sb3_double_dueling.common.counts import as_count
 from sb3_double_dueling.envs.episodes import MAX_EPISODES
 from sb3_double_dueling.envs.masks import has_method, is_in_observation
 from sb3_double_dueling.storage.checkpoints import load_checkpoint
+from sb3_double_dueling.storage.checkpoints.lock import take_lock
 from sb3_double_dueling.storage.files import atomic_write, remove_partial_files
 from sb3_double_dueling.zoo.evaluation import CappedEpisodes, EvalCallback, save_statistics
 from sb3_double_dueling.zoo.full_disk import keep_logger_from_raising, keep_monitors_from_raising
-from sb3_double_dueling.zoo.hyperparams import read_block, resolve_conf_file
+from sb3_double_dueling.zoo.hyperparams import read_block, refuse_ambiguous_count, resolve_conf_file
 from sb3_double_dueling.zoo.masks import LendMasks, with_lending, without_lending
 from sb3_double_dueling.zoo.observations import policy_for
 from sb3_double_dueling.zoo.settings import MAX_ENVS, clean_settings, setting_defaults, without_empty
@@ -65,7 +67,7 @@ class VariantManager(ExperimentManager):
     interrupted = False
     _arguments: dict[str, Any]
     _checkpoint_options: dict[str, Any]
-    _lock: FileLock | None = None
+    _lock: BaseFileLock | None = None
     _use_masking: bool | None = None
     _lends_masks = False
 
@@ -108,6 +110,9 @@ class VariantManager(ExperimentManager):
         settings = clean_settings(block, self.config, algorithm)
         if self.storage and self.study_name and self.trial_id is not None:
             settings |= self.load_trial(self.storage, self.study_name, self.trial_id)
+        for key, _, text in (word.partition(":") for word in sys.argv):  # The zoo keeps only the evaluated number.
+            if key in (self.custom_hyperparams or ()):
+                refuse_ambiguous_count(key, text)
         changes = clean_settings(self.custom_hyperparams or {}, "--hyperparams", algorithm)
         if settings.get("env_kwargs") and changes.get("env_kwargs"):
             changes["env_kwargs"] = settings["env_kwargs"] | changes["env_kwargs"]
@@ -132,13 +137,8 @@ class VariantManager(ExperimentManager):
         super().create_log_folder()
         if self.optimize_hyperparameters:
             return
-        self._lock = FileLock(Path(self.save_path, ".lock"), timeout=0)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise BlockingIOError(
-                f"Another process is training in {self.save_path}. New runs that start together need --uuid."
-            ) from None
+        refusal = f"Another process is training in {self.save_path}. New runs that start together need --uuid."
+        self._lock = take_lock(Path(self.save_path, ".lock"), refusal)
         for name in (*_OWN_FILES, f"{glob.escape(self.env_name)}.zip"):
             for folder in (self.save_path, self.params_path):
                 remove_partial_files(folder, name)

@@ -97,7 +97,7 @@ def _unquoted(value: Any) -> Any:
     """The number, boolean or None that a string spells; any other value as it is."""
     if not (isinstance(value, str) and re.fullmatch(r"\w[\w.+-]*|[.+-]\d[\w.+-]*", value.strip())):
         return value
-    return None if value.strip() == "None" else yaml.load(value, SettingsLoader)
+    return yaml.load(value, SettingsLoader)
 
 
 def _clean_value(key: str, value: Any, default: Any) -> Any:

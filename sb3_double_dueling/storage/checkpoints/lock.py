@@ -1,16 +1,32 @@
 """Holding a folder of checkpoints for as long as one call of ``learn`` runs."""
 
+import errno
 import inspect
 import sys
 import threading
+import warnings
 import weakref
 from contextlib import ExitStack
 from pathlib import Path
 from traceback import walk_stack
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 _locks: weakref.WeakSet["LearningLock"] = weakref.WeakSet()
+
+
+def take_lock(path: Path, refusal: str) -> BaseFileLock:
+    """Lock a file, or raise ``BlockingIOError(refusal)`` if another run has."""
+    lock = FileLock(path, timeout=0, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise BlockingIOError(refusal) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+            raise
+        warnings.warn(f"{path.parent} is on a share without locks, so start only one run in it.", stacklevel=1)
+    return lock
 
 
 class LearningLock(ExitStack):
@@ -26,11 +42,7 @@ class LearningLock(ExitStack):
         for other in list(_locks):
             if other._thread == self._thread or other._path == self._path:
                 other.close_if_ended()
-        lock = FileLock(path, timeout=0, thread_local=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise BlockingIOError(f"Another run is writing checkpoints to {path.parent}. Give each its own.") from None
+        lock = take_lock(path, f"Another run is writing checkpoints to {path.parent}. Give each its own.")
         frames = (frame for frame, _ in walk_stack(inspect.currentframe()))
         self._learn = next((frame for frame in frames if frame.f_code.co_name == "learn"), None)
         _locks.add(self)

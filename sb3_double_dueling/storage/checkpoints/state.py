@@ -167,7 +167,8 @@ def load_checkpoint(
         vars(normalize).update(_read_statistics(folder.file("vecnormalize", step)))
 
     model = state["algorithm"].load(folder.file("model", step), env, device=device)
-    if not model.num_timesteps == state["step"] == step:
+    is_of_the_run = "run" not in state or state["run"] in checkpoint_steps(model)  # Version 0.1.0 named no run.
+    if not (is_of_the_run and model.num_timesteps == state["step"] == step):
         raise ValueError(f"The files of step {step} in {save_path} come from different checkpoints.")
     model.load_replay_buffer(folder.file("replay", step))
     _restore_random_streams(model, state)
