@@ -122,6 +122,18 @@ def test_a_killed_zoo_run_opens_and_is_resumed(expected):
     assert runs.ZOO_TOTAL - 1000 < sum(monitored_scores(run / "0.monitor.csv")) <= runs.ZOO_TOTAL
 
 
+def test_a_study_keeps_the_shipped_settings_that_it_began_with(expected, capsys):
+    path = Path("study/study.json")
+    content = json.loads(path.read_text())
+    content["settings"][""]["exploration_fraction"] = 0.625  # as if that had been shipped then
+    path.write_text(json.dumps(content))
+    compare(**runs.STUDY, dry_run=True)
+    assert "exploration_fraction: 0.625" in capsys.readouterr().out
+    for change in ({"conf_file": "plain"}, {"hyperparams": {}}):
+        with pytest.raises(ValueError, match="other settings"):
+            compare(**runs.STUDY | change, dry_run=True)
+
+
 def test_a_half_finished_study_is_reported_and_finished(expected):
     finished, interrupted, recorded = Path(runs.FINISHED), Path(runs.INTERRUPTED), expected["study"]
     agent = dd.DuelingDoubleDQN.load(finished / "CartPole-v1.zip")

@@ -153,7 +153,8 @@ def test_every_algorithm_that_takes_discrete_actions_plays_the_same_steps(tmp_pa
 
 def test_a_baseline_is_labelled_by_where_its_settings_came_from(tmp_path, capsys):
     result = study(tmp_path, ["CartPole-v1", Guess], algos=["ddqn", "a2c"])
-    assert "A2C (defaults or zoo settings)" in set(result.summary.name) and settings(result, 1)["n_envs"] == 8
+    assert list(result.summary.query("algo == 'a2c'").name) == ["A2C (zoo settings)", "A2C (defaults)"]
+    assert settings(result, 1)["n_envs"] == 8
     assert "A2C uses the zoo's settings on CartPole-v1, and its constructor's defaults else" in capsys.readouterr().out
 
 

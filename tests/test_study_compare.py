@@ -101,7 +101,7 @@ def test_scores_are_in_the_envs_own_units_and_q_in_the_trained_ones(study):
 
 def test_it_says_which_sweep_settings_are_the_same_experiment(study):
     page = (study / "out/report.html").read_text(encoding="utf-8")
-    assert "<li>target_update_interval=10 and target_update_interval=100 are the same experiment" in page
+    assert "<li>target_update_interval=10 and target_update_interval=100 gave identical weights" in page
     assert page.count("are the same experiment") == 1
 
 

@@ -237,8 +237,8 @@ def test_identical_weights_are_reported_even_if_one_run_was_continued(tmp_path, 
     changes["ddqn", 3] = {"started_from": [0, 500]}
     scores = {setting: {"vanilla_dqn": [1, 2], "ddqn": [1, 2, 3]} for setting in ("a=1", "a=2")}
     notes = report(write_study(tmp_path, scores, changes), verbose=False).notes
-    assert notes[0].startswith("a=1 and a=2 are the same experiment")
-    assert notes[1].startswith("Vanilla DQN and Double DQN gave identical weights for every seed at a=1")
+    assert notes[0].startswith("a=1 and a=2 gave identical weights")
+    assert notes[1].startswith("Vanilla DQN and Double DQN gave identical weights") and len(notes) == 2
 
 
 def test_human_normalized_scores(tmp_path, no_figures):
@@ -308,27 +308,10 @@ def test_terminal_codes_in_an_error_reach_neither_terminal_nor_page(tmp_path, no
         assert "Error: no licence" in text and "\x1b" not in text
 
 
-@pytest.mark.parametrize(("intervals", "is_the_cause"), [((10, 100), True), ((10, 10), False)])
-def test_train_freq_is_blamed_for_identical_weights_only_if_it_is_the_cause(
-    tmp_path, no_figures, intervals, is_the_cause
-):
-    settings = {
-        f"target_update_interval={interval}, a={a}": {"target_update_interval": interval, "a": a}
-        for a, interval in itertools.product(range(2), intervals)
-    }
-    scores = {setting: {"ddqn": [1]} for setting in settings}
-    write_study(tmp_path, scores, {("ddqn", 1): {"weights_sha256": "same"}}, settings=settings)
-    (note,) = report(tmp_path, verbose=False).notes
-    assert "are the same experiment" in note and ("train_freq" in note) == is_the_cause
-
-
-def test_extras_are_claimed_only_for_the_runs_that_have_them(tmp_path, no_figures, capsys):
-    settings = {f"n_steps={n}": {"n_steps": n, "prioritized_replay": n > 1, "layer_norm": True} for n in (1, 10)}
-    report(write_study(tmp_path, {name: {"ddqn": [1]} for name in settings}, settings=settings))
-    assert (
-        "'plain', changed by the sweep. All their runs have LayerNorm. "
-        "Only some of their runs have 10-step returns or prioritized replay."
-    ) in capsys.readouterr().out
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_the_report_warns_of_extras_only_where_there_are_some(tmp_path, no_figures, capsys, n_steps):
+    report(write_study(tmp_path, {"": {"ddqn": [1]}}, settings={"": {"n_steps": n_steps}}))
+    assert ("can hide what Double and Dueling do" in capsys.readouterr().out) == (n_steps > 1)
 
 
 def test_running_and_reporting_do_not_import_each_other():

@@ -231,14 +231,9 @@ def _n_cores() -> int:
 
 
 def _print_plan(plan: "Plan", folder: Path, console: Console) -> None:
-    blocks = {"Evaluation": plan.study["experiment"]}
-    for name, env in plan.study["envs"].items():
-        blocks |= {f"{name}, {setting or 'the variants'}": block for setting, block in env["settings"].items()}
-        blocks |= {f"{name}, {algo}": block for algo, block in env["baselines"].items()}
-    blocks |= {f"{algo}'s own": agent["settings"] for algo, agent in plan.study["agents"].items() if agent["settings"]}
     lines = []
-    for name, block in blocks.items():
-        lines += [f"{name}:", *(f"  {key}: {files.brief(value)}" for key, value in block.items())]
+    for name, block in ({"Evaluation": plan.study["experiment"]} | files.settings_blocks(plan.study)).items():
+        lines += [f"{name}:", *(f"  {key}: {value}" for key, value in block.items())]
     lines.append("Runs:")
     for name, job in plan.jobs.items():
         if not job.is_reference:

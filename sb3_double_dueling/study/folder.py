@@ -40,6 +40,8 @@ MEASURES = {
 WRAPPERS = ("env_wrapper", "vec_env_wrapper")
 # The settings that all of a study's agents must agree on.
 TASK_KEYS = ("n_timesteps", "env_kwargs", *WRAPPERS)
+# What a setting means where a block leaves it out, as those of version 0.1.0 do.
+UNSET = {"use_masking": False, "scale_observations": False}
 ADAPTERS = "sb3_double_dueling.study.running.adapters."
 # The shipped wrappers that only prepare what an agent learns from. The zoo's baselines have their own.
 _PREPROCESSING = {
@@ -155,6 +157,10 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
     name, _ = experiment.pop("env"), experiment.pop("env_kwargs")
     env = {key: old.pop(key) for key in ("settings", "baselines", "references", "is_atari", "human_scale")}
     env |= {"eval_epsilon": experiment.pop("eval_epsilon"), "has_masks": None}  # None marks such an env.
+    # The shipped settings have changed since, and the study goes on with those that it began with.
+    block, given = next(iter(env["settings"].values())), (*old["overrides"], "n_timesteps", "env_kwargs")
+    shipped = UNSET | {key: value for key, value in block.items() if key not in given}
+    env["shipped"] = {old["conf_file"]: shipped} if old["is_shipped"] else {}
     keys = "|".join(re.escape(key) for block in env["settings"].values() for key in block) or r"\w+"
     return old | {
         "experiment": experiment,
@@ -177,6 +183,17 @@ def known_agent(name: str) -> dict[str, Any]:
     is_variant = name in VARIANTS
     shown = VARIANTS[name].label if is_variant else BASELINES[name][1]
     return {"label": shown, "is_labelled": False, "parent": name, "is_variant": is_variant, "settings": {}, "code": ""}
+
+
+def settings_blocks(study: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """All that the study's agents run on, under headings, for reading."""
+    agents, blocks = study["agents"], dict[str, Any]()
+    for name, env in study["envs"].items():
+        shared = env["settings"] if any(agent["is_variant"] for agent in agents.values()) else {}
+        blocks |= {f"{name}, {setting or 'the variants'}": block for setting, block in shared.items()}
+        blocks |= {f"{name}, {agents[algo]['label']}": block for algo, block in env["baselines"].items()}
+    blocks |= {f"Only for {agent['label']}": agent["settings"] for agent in agents.values() if agent["settings"]}
+    return {heading: {key: brief(value) for key, value in block.items()} for heading, block in blocks.items()}
 
 
 def read_record(run_folder: Path) -> dict[str, Any]:

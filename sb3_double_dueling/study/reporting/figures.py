@@ -75,7 +75,7 @@ def draw_figures(results: Results) -> Iterator[Plot]:
     label = "Q − return, as far as seen" if seen else "Predicted Q − true return"
     figure = _curves(results, label, lambda env, logs: _column(EVALUATIONS, kinds[env])(env, logs), zero=True)
     yield Plot("overestimation", "Overestimation", caption, figure)
-    label = "Max Q (solid) and true return (dashed)"
+    label = "Q (solid), return (dashed)"
     figure = _curves(results, label, _column(EVALUATIONS, "predicted_q"), _column(EVALUATIONS, "true_return"))
     yield Plot("predicted_q", "Predicted Q against true return", "On greedy episodes." + units, figure)
 
@@ -119,26 +119,20 @@ def across_seeds(curves: list[pd.Series]) -> pd.DataFrame:
     return pd.DataFrame(np.transpose(columns), index=steps)
 
 
-def agent_looks(results: Results) -> dict[str, tuple[str, str]]:
-    """Each agent's colour and marker. In a sweep the colours are the values', and the baselines are black."""
-    looks = {algo: (VARIANTS[algo].colour, VARIANTS[algo].marker) for algo in results.algos if algo in VARIANTS}
-    taken = {variant.colour for variant in VARIANTS.values()}
-    spare = itertools.cycle(look for look in zip(_COLOURS, _MARKERS, strict=True) if look[0] not in taken)
-    looks |= {algo: next(spare) for algo in results.algos if algo not in looks}
-    return looks if len(results.settings) == 1 else {algo: ("#222222", marker) for algo, (_, marker) in looks.items()}
-
-
 def _series(results: Results) -> dict[tuple[str, str], tuple[str, Any, str]]:
     """For each setting and agent, its name in a legend, its colour and its marker. A baseline stands once."""
-    looks, n_values = agent_looks(results), len(results.settings)
+    n_values = len(results.settings)
     colours = _COLOURS if n_values <= len(_COLOURS) else matplotlib.colormaps["turbo"](np.linspace(0, 1, n_values))
+    own = {algo: (variant.colour, variant.marker) for algo, variant in VARIANTS.items()}
+    spare = itertools.cycle(look for look in zip(_COLOURS, _MARKERS, strict=True) if look[0] not in dict(own.values()))
     series = {}
     for algo in results.algos:
         if n_values > 1 and results.is_variant(algo):
             for number, setting in enumerate(results.settings):
                 series[setting, algo] = setting, colours[number], _MARKERS[number % len(_MARKERS)]
-        else:
-            series[results.settings[0], algo] = results.labels[algo], *looks[algo]
+        else:  # In a sweep the colours are the values'.
+            colour, marker = own.get(algo) or next(spare)
+            series[results.settings[0], algo] = results.label(algo), colour if n_values == 1 else "#222222", marker
     return series
 
 
@@ -198,7 +192,7 @@ def _curves(
     }
     if not (panels := {place: cells for place, cells in panels.items() if cells}):
         return None
-    titles = [f"{results.labels[own]} on {env}" if own else env for env, own in panels]
+    titles = [f"{results.label(own)} on {env}" if own else env for env, own in panels]
     n_columns = len(swept) if len(results.envs) > 1 and 1 < len(swept) <= MAX_COLUMNS else _columns(len(panels))
     figure, axes = _grid(titles, n_columns, 3.4, 3.0 if len(panels) > 1 else 3.6)
     handles, fixed, first_of_env = {}, {}, {}  # type: ignore[var-annotated]
@@ -248,7 +242,7 @@ def _rows(results: Results, titles: list[str], x_label: str) -> tuple[Figure, li
     """Panels with a row for each of the series."""
     names = []
     for (_, algo), (label, *_) in _series(results).items():
-        names.append(_text(label if label == results.labels[algo] else f"{results.labels[algo]}, {label}", 56))
+        names.append(_text(label if label == results.label(algo) else f"{results.label(algo)}, {label}", 56))
     n_columns, n_lines = _columns(len(titles), 3), 1 + max(name.count("\n") for name in names)
     figure, axes = _grid(titles, n_columns, 3.0, 0.9 + (0.2 + 0.14 * n_lines) * len(names))
     figure.set_figwidth(max(3.0 * n_columns, 5) + 0.4 + 0.075 * min(max(map(len, names)), 56))

@@ -1,8 +1,7 @@
 """The report's prose: what was run, and what a reader must know about it."""
 
-import re
 from collections.abc import Iterator, Sequence
-from itertools import combinations, islice
+from itertools import islice
 from typing import Any
 
 import pandas as pd
@@ -22,11 +21,12 @@ def describe_setup(results: Results) -> list[str]:
     study, experiment, envs = results.study, results.study["experiment"], results.study["envs"]
     blocks = [block for env in envs.values() for block in env["settings"].values()]
     lines = []
-    if variants := [study["agents"][algo] for algo in results.algos if results.is_variant(algo)]:
+    if any(map(results.is_variant, results.algos)):
         source = f"the shipped settings '{study['conf_file']}'" if study["is_shipped"] else study["conf_file"]
         changes = [_pairs(study["overrides"])] * bool(study["overrides"]) + ["the sweep"] * any(results.settings)
         lines.append(f"The variants use {source}{f', changed by {_with_and(changes)}' if changes else ''}.")
-        lines[-1] += _describe_extras([list(_extras(block | own["settings"])) for block in blocks for own in variants])
+        if any(block.get("n_steps", 1) > 1 or block.get("layer_norm") for block in blocks):
+            lines[-1] += " Extras such as n-step returns can hide what Double and Dueling do; 'plain' has none."
     for algo in results.algos:
         own, sources = study["agents"][algo]["settings"], results.sources.get(algo, {})
         tuned = [env for env, source in sources.items() if source != "defaults"]
@@ -53,24 +53,6 @@ def describe_setup(results: Results) -> list[str]:
         + f": whole games, unclipped, with epsilon {epsilons}."
     )
     return [*lines, f"The verdicts are on the {MEASURES[results.measure]}, as was fixed before training."]
-
-
-def _describe_extras(by_run: list[list[str]]) -> str:
-    found = sorted({extra for extras in by_run for extra in extras})
-    common = [extra for extra in found if all(extra in extras for extras in by_run)]
-    text = f" All their runs have {_with_and(common)}." if common else ""
-    if others := [extra for extra in found if extra not in common]:
-        text += f" Only some of their runs have {' or '.join(others)}."
-    return text and f"{text} Such extras can hide what Double and Dueling do; the shipped settings 'plain' have none."
-
-
-def _extras(block: dict[str, Any]) -> Iterator[str]:
-    if block.get("n_steps", 1) != 1:
-        yield f"{block['n_steps']}-step returns"
-    if block.get("prioritized_replay"):
-        yield "prioritized replay"
-    if block.get("layer_norm") or re.search(r"layer_norm\W+True", str(block.get("policy_kwargs"))):
-        yield "LayerNorm"
 
 
 def explain_overall(results: Results) -> str:
@@ -117,13 +99,13 @@ def cautions(results: Results) -> list[str]:
     masked = [name for name, env in results.study["envs"].items() if env["has_masks"]]
     runs = results.runs[results.runs.env.isin(masked)]
     unmasked = {run.algo for run in runs.itertuples() if results.records.get(run.folder, {}).get("masked") is False}
-    if names := [results.labels[algo] for algo in results.algos if algo in unmasked]:
+    if names := [results.label(algo) for algo in results.algos if algo in unmasked]:
         notes.append(f"{_with_and(names)} trained and played without the action masks of {_with_and(masked)}.")
     if any(len(set(env["references"].values())) > 1 for env in results.study["envs"].values()):
         notes.append("The sweep changes the env or its wrappers, so a value that helps may only make the task easier.")
     for algo in sorted(results.on_other_tasks):
         notes.append(
-            f"{results.labels[algo]} played without the variants' wrappers, so its score is of another task "
+            f"{results.label(algo)} played without the variants' wrappers, so its score is of another task "
             "and gets no verdict. A study in a new folder gives it the same wrappers."
         )
     if len(list(results.cells())) > MAX_DRAWN_CELLS:
@@ -193,7 +175,7 @@ def _name_runs(results: Results, runs: pd.DataFrame) -> str:
     for (env, setting, algo), group in islice(runs.groupby(["env", "setting", "algo"], sort=False), MAX_NAMED):
         n_named += len(group)
         seeds = f"seed{'s' * (len(group) > 1)} {_listed(group.seed)}"
-        names.append(f"{results.labels[algo]}{_where(results, env, setting)}, {seeds}")
+        names.append(f"{results.label(algo)}{_where(results, env, setting)}, {seeds}")
     others = [f"and {len(runs) - n_named} more runs (see runs.csv)"] if len(runs) > n_named else []
     return "; ".join(names + others)
 
@@ -203,38 +185,17 @@ def _where(results: Results, env: str, setting: str = "") -> str:
 
 
 def _same_experiments(results: Results) -> Iterator[str]:
-    """Find the settings, and the variants, whose final weights agree for every seed that they share."""
-    runs = results.runs[(results.runs.status == "finished") & results.runs.algo.map(results.is_variant)]
-    for env, finished in runs.groupby("env", sort=False):
-        for settings in _identical_groups(finished, "setting", "algo"):
-            points = pd.DataFrame([results.study["sweep"][setting] for setting in settings])
-            yield (
-                f"{_with_and(settings)} are the same experiment{_where(results, env)}: they gave identical weights "
-                "in every pair of unbroken runs, so they are not separate evidence."
-                + " Weights change only once every train_freq steps, so shorter target intervals act alike."
-                * bool(points.nunique().get("target_update_interval", 0) > 1)
-            )
-        for setting, group in finished.groupby("setting", sort=False):
-            for algos in _identical_groups(group, "algo", "setting"):
-                yield (
-                    f"{_with_and([results.labels[algo] for algo in algos])} gave identical weights for every seed"
-                    f"{_where(results, env, setting)}, so one curve hides the other. Double DQN is vanilla DQN "
-                    "when the target network is copied before every update."
-                )
-
-
-def _identical_groups(runs: pd.DataFrame, compared: str, held: str) -> list[list[str]]:
-    # A continued run starts its episodes in progress again, so it differs even from its own twin.
-    comparable = runs[(runs.n_updates > 0) & (runs.continued_from == 0)]
-    twins = comparable[comparable.weights_sha256.duplicated(keep=False)]
-    hashes = comparable.pivot(index=[held, "seed"], columns=compared, values="weights_sha256")
-    groups = {name: [name] for name in twins[compared].unique()}
-    for first, second in combinations(list(groups), 2):
-        if first in groups and second in groups:
-            shared = hashes[[first, second]].dropna()
-            if len(shared) and (shared[first] == shared[second]).all():
-                groups[first] += groups.pop(second)
-    return [group for group in groups.values() if len(group) > 1]
+    """Find the sweep values, and the variants, that ended with the same weights."""
+    runs = results.runs[(results.runs.status == "finished") & (results.runs.n_updates > 0)]
+    runs = runs.assign(agent=runs.algo.map(results.label))
+    causes = {
+        ("setting", "agent"): "Target intervals up to train_freq act alike, for example.",
+        ("agent", "setting"): "Double is vanilla DQN, for example, if the target is copied before every update.",
+    }
+    for (compared, held), cause in causes.items():
+        twins = runs.groupby(["env", held, "weights_sha256"], sort=False)[compared].unique()
+        for names in dict.fromkeys(_with_and(list(names)) for names in twins if len(names) > 1):
+            yield f"{names} gave identical weights, so they are the same experiment. {cause}"
 
 
 def watch_command(results: Results) -> str | None:

@@ -17,9 +17,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from sb3_double_dueling.storage.files import atomic_write
-from sb3_double_dueling.study.folder import EVALUATIONS, MEASURES, brief, write_text
+from sb3_double_dueling.study.folder import EVALUATIONS, MEASURES, settings_blocks, write_text
 from sb3_double_dueling.study.reporting import notes, tables
-from sb3_double_dueling.study.reporting.figures import STYLE, agent_looks, draw_figures
+from sb3_double_dueling.study.reporting.figures import STYLE, draw_figures
 from sb3_double_dueling.study.reporting.results import Results, read_results, summarize, summarize_overall
 from sb3_double_dueling.study.reporting.verdicts import main_verdicts, overestimation_verdicts
 
@@ -120,11 +120,9 @@ def _write_for_the_zoo(results: Results) -> None:
 
 
 def _save_figures(results: Results) -> list[dict[str, str]]:
-    if not results.curves:
-        return []
     saved = []
     with matplotlib.style.context(["default", STYLE]):
-        for name, title, caption, figure in draw_figures(results):
+        for name, title, caption, figure in draw_figures(results) if results.curves else ():
             if figure is None:
                 continue
             png = io.BytesIO()
@@ -139,22 +137,15 @@ def _save_figures(results: Results) -> list[dict[str, str]]:
 
 
 def _render_html(results: Results, content: dict[str, Any]) -> str:
-    blocks: dict[str, Any] = {}
-    for name, env in results.study["envs"].items():
-        shared = env["settings"] if any(map(results.is_variant, results.algos)) else {}
-        blocks |= {f"{name}: {setting or 'the variants'}": block for setting, block in shared.items()}
-        blocks |= {f"{name}: {results.labels[algo]}": block for algo, block in env["baselines"].items()}
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     return environment.get_template("report.html.j2").render(
         **content,
         figures=_save_figures(results),
         envs=results.study["envs"],
-        blocks=blocks,
+        blocks=settings_blocks(results.study),
         seeds=sorted(set(results.runs.seed)),
         versions=notes.versions(results),
-        colours={results.labels[algo]: colour for algo, (colour, _) in agent_looks(results).items()},
         is_text=tables.is_text,
-        brief=brief,
     )
 
 

@@ -98,13 +98,10 @@ class Results:
                 sources.setdefault(algo, {})[name] = "zoo settings" if is_tuned else "defaults"
         return sources
 
-    @cached_property
-    def labels(self) -> dict[str, str]:
-        labels = {}
-        for algo, agent in self.study["agents"].items():
-            source = "" if agent["is_labelled"] else " or ".join(sorted(set(self.sources.get(algo, {}).values())))
-            labels[algo] = agent["label"] + f" ({source})" * bool(source)
-        return labels
+    def label(self, algo: str, env: str = ALL_ENVS) -> str:
+        agent, sources = self.study["agents"][algo], self.sources.get(algo, {})
+        source = " or ".join(sorted({sources[name] for name in self.envs_in(env) if name in sources}))
+        return agent["label"] + f" ({source})" * bool(source and not agent["is_labelled"])
 
     @cached_property
     def on_other_tasks(self) -> set[str]:
@@ -279,7 +276,8 @@ def summarize(results: Results) -> pd.DataFrame:
     for env, setting in product(results.envs, results.settings):
         for algo in (algo for algo in results.algos if results.n_planned[env, setting, algo]):
             statuses, finished = results.planned(env, setting, algo).status, results.finished(env, setting, algo)
-            row = {"env": env, "setting": setting, "algo": algo, "name": results.labels[algo], "seeds": len(finished)}
+            row: dict[str, Any] = {"env": env, "setting": setting, "algo": algo, "name": results.label(algo, env)}
+            row["seeds"] = len(finished)
             row |= {status: (statuses == status).sum() for status in ("failed", "unfinished")}
             for name in (*files.MEASURES, "overestimation", "seen_overestimation"):
                 interval = mean_interval(list(results.samples(name)[env, setting, algo].values()))
@@ -302,5 +300,5 @@ def summarize_overall(results: Results) -> pd.DataFrame:
         by_env = [results.normalized[env, setting, algo] for env in results.envs]
         if all(by_env):
             estimate = contrast_of_iqms([(1, by_env)])
-            rows.append((ALL_ENVS, setting, algo, results.labels[algo], estimate.n_seeds, *estimate.interval()))
+            rows.append((ALL_ENVS, setting, algo, results.label(algo), estimate.n_seeds, *estimate.interval()))
     return pd.DataFrame(rows, columns=["env", "setting", "algo", "name", "seeds", "iqm", "iqm_low", "iqm_high"])

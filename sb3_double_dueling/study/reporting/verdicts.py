@@ -59,11 +59,12 @@ def overestimation_verdicts(results: Results) -> pd.DataFrame:
     """Whether each agent's final Q lies above its true return, as a family of its own."""
     measures = {env: results.overestimation_column(env) for env in results.envs}
     questions = [
-        _Question(env, setting * results.is_variant(algo), results.labels[algo], [(1, [(setting, algo)])])
+        _Question(env, setting * results.is_variant(algo), results.label(algo, env), [(1, [(setting, algo)])])
         for env, setting, algo in results.cells()
         if results.samples(measures[env])[env, setting, algo]
         and (results.is_variant(algo) or setting == results.settings[0])
     ]
+    questions.sort(key=lambda question: (results.envs.index(question.env), bool(question.setting)))
     return _answer(results, questions, measures, {1: "overestimates", -1: "underestimates"})
 
 
@@ -91,14 +92,14 @@ def _on_options(results: Results, env: str, sizes: dict[tuple[str, str], int]) -
 def _on_agents(results: Results, env: str, sizes: dict[tuple[str, str], int]) -> Iterator[_Question]:
     for setting in results.settings:
         n_finished = {algo: size for algo in results.algos if (size := sizes.get((setting, algo)))}
-        for name, weights in _comparisons(results, n_finished).items():
+        for name, weights in _comparisons(results, env, n_finished).items():
             # Two baselines are the same runs under every setting.
             if (is_swept := any(map(results.is_variant, weights))) or setting == results.settings[0]:
                 terms = [(weight, [(setting, algo)]) for algo, weight in weights.items()]
                 yield _Question(env, setting * is_swept, name, terms)
 
 
-def _comparisons(results: Results, n_finished: dict[str, int]) -> dict[str, dict[str, float]]:
+def _comparisons(results: Results, env: str, n_finished: dict[str, int]) -> dict[str, dict[str, float]]:
     """Choose the contrasts by which runs exist, never by their scores."""
     cells = sorted(n_finished.keys() & FACTORIAL, key=lambda algo: (VARIANTS[algo].dueling, VARIANTS[algo].double))
     others = [algo for algo in n_finished if algo not in cells]
@@ -112,7 +113,7 @@ def _comparisons(results: Results, n_finished: dict[str, int]) -> dict[str, dict
     for pair in [(algo, rivals.get(algo, cells[-1])) for algo in others] if cells else combinations(others, 2):
         old, new = sorted(pair, key=lambda algo: (results.is_variant(algo), algo not in FACTORIAL, algo in rivals))
         pairs.append((old, new))
-    labels = results.labels
+    labels = {algo: results.label(algo, env) for algo in n_finished}
     return factorial | {f"{labels[new]} instead of {labels[old]}": {new: 1, old: -1} for old, new in pairs}
 
 

@@ -8,13 +8,12 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_double_dueling.envs.masks import KEY, METHOD, is_in_observation
+from sb3_double_dueling.extractors import NATURE_SIDE
 from sb3_double_dueling.zoo.observations import flatten_if_needed
-
-_SMALLEST_CNN_INPUT = 36  # pixels a side
 
 
 def _suits_nature_cnn(space: Any) -> bool:
-    return is_image_space(space) and sorted(space.shape)[1] >= _SMALLEST_CNN_INPUT
+    return is_image_space(space) and sorted(space.shape)[1] >= NATURE_SIDE
 
 
 def fit_observations(env: gym.Env) -> gym.Env:

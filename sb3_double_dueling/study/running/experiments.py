@@ -80,10 +80,10 @@ def _experiment(
     given = {key: value for key, value in given.items() if value}
     # Version 0.1.0 used no masks, and gave a baseline the zoo's steps. Its studies go on as they began.
     is_old = recorded.get("has_masks", False) is None
+    as_begun = recorded["shipped"].get(options.conf_file, {"use_masking": False}) if is_old else {}
     experiment = Experiment(conf_file, {}, [], {})
     for setting, point in options.sweep_points().items():
-        job = replace(template, setting=setting, settings={"use_masking": False} if is_old else {})
-        job = replace(job, settings={**job.settings, **options.hyperparams, **point, **given})
+        job = replace(template, setting=setting, settings={**as_begun, **options.hyperparams, **point, **given})
         shared = _checked(job, conf_file) if variants else _read(job, conf_file)
         experiment.settings[setting] = shared.settings
         experiment.references[setting] = shared

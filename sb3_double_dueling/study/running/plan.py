@@ -15,9 +15,6 @@ from sb3_double_dueling.study.running.options import Options
 from sb3_double_dueling.study.running.scoring import CURVE_EPISODES, STEP_CAP
 from sb3_double_dueling.zoo.hyperparams import SHIPPED
 
-# What a setting means where a block leaves it out.
-_UNSET = {"use_masking": False, "scale_observations": False}
-
 
 @dataclass
 class Plan:
@@ -141,7 +138,7 @@ def _merged(old: dict[str, Any], new: dict[str, Any], folder: Path) -> dict[str,
         f"  {key}: {brief(there.get(key, 'not set'))} there, {brief(here.get(key, 'not set'))} here"
         for there, here in pairs
         for key in there | here
-        if there.get(key, _UNSET.get(key, ...)) != here.get(key, _UNSET.get(key, ...))
+        if (files.UNSET | there).get(key, ...) != (files.UNSET | here).get(key, ...)
     )
     if differences:
         headline = f"{folder} holds a study with other settings. Use another --out, or match them:"

@@ -1,9 +1,7 @@
 """One job, in a worker: train or continue, then score the agent that was saved."""
 
-import csv
 import hashlib
 import importlib
-import io
 import platform
 import re
 import time
@@ -15,6 +13,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.utils import set_random_seed
@@ -165,8 +164,4 @@ def _score(job: Job, folder: Path) -> None:
 
 
 def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, rows[-1], extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    files.write_text(path, text.getvalue())
+    files.write_text(path, pd.DataFrame(rows).to_csv(index=False, lineterminator="\n"))

@@ -1,7 +1,6 @@
 """Handing jobs to workers, on this machine or on Ray, and showing their progress."""
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+from rich.progress import Progress
 
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.running.events import Event
@@ -46,7 +45,10 @@ def run_tasks(
     :param n_gpu_workers: How many of the workers may use a GPU. Each keeps its memory there until it ends
     """
     waiting, lock, stopping = list(tasks), threading.Lock(), threading.Event()
-    display = _Display(tasks, console)
+    done = {task.folder: task.weight * task.progress for task in tasks}
+    is_hidden = console.quiet or not console.is_terminal
+    bars = Progress(console=console, transient=True, speed_estimate_period=3600, disable=is_hidden)
+    bar = bars.add_task("Study", total=sum(task.weight - done[task.folder] for task in tasks))
     workers = [make_worker() for _ in range(n_workers)]
     # The workers that have something to save if told to stop.
     can_checkpoint: dict[AnyWorker, bool] = {}
@@ -56,23 +58,29 @@ def run_tasks(
         with lock:
             return next((waiting.pop(i) for i, task in enumerate(waiting) if has_gpu or not task.uses_gpu), None)
 
+    def show(task: Task, progress: float) -> None:
+        bars.advance(bar, task.weight * progress - done[task.folder])
+        done[task.folder] = task.weight * progress
+
     def drive(worker: AnyWorker) -> None:
         while not stopping.is_set() and (task := take(worker)):
-            display.update(task, Event(task.progress, "starting"))
             event = worker.start(task.job, task.folder)
             while not event.is_last:
                 can_checkpoint[worker] = event.can_checkpoint
-                display.update(task, event)
+                show(task, event.progress)
                 event = worker.answer(not stopping.is_set())
             can_checkpoint[worker] = False
             if not stopping.is_set():
                 if event.error:
                     with suppress(OSError):  # On a full disk the run stays unfinished, and the others go on.
                         files.record_failure(task.folder, event.error)
-                display.finish(task)
+                show(task, 1)
+                is_finished = files.read_record(task.folder)["status"] == "finished"
+                outcome = "done" if is_finished else f"FAILED, see {task.folder / files.LOG}"
+                console.print(f"[{bars.tasks[0].percentage:3.0f}%] {task.name}: {outcome}", soft_wrap=True)
         worker.close()  # On Ray, another worker may be waiting for this one's core.
 
-    with display.bars, ThreadPoolExecutor(n_workers) as pool:
+    with bars, ThreadPoolExecutor(n_workers) as pool:
         futures = []
         try:
             futures += [pool.submit(drive, worker) for worker in workers]
@@ -98,51 +106,3 @@ def _wait(futures: list[Future[None]]) -> None:
         done, pending = wait(pending, timeout=0.2, return_when=FIRST_EXCEPTION)
         for future in done:
             future.result()
-
-
-class _Display:
-    """A bar for the study and one for each running job, with a line for each that ends."""
-
-    def __init__(self, tasks: list[Task], console: Console) -> None:
-        name, note = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[note]}"))
-        self.bars = Progress(
-            *(name, BarColumn(), TaskProgressColumn(), note),
-            console=console,
-            transient=True,
-            refresh_per_second=2,
-            disable=console.quiet or not console.is_terminal,
-        )
-        self._lock = threading.Lock()
-        self._started = 0.0
-        self._left = {task.folder: task.weight * (1 - task.progress) for task in tasks}
-        self._total = sum(self._left.values())
-        self._overall = self.bars.add_task("Study", total=1, note="")
-        self._running: dict[Path, TaskID] = {}
-
-    def update(self, task: Task, event: Event) -> None:
-        with self._lock:
-            if not self._started and event.activity != "starting":  # Loading the libraries happens only once.
-                self._started = time.monotonic()
-            if task.folder not in self._running:
-                self._running[task.folder] = self.bars.add_task(task.name, total=1, note="")
-            self.bars.update(self._running[task.folder], completed=event.progress, note=event.activity)
-            self._left[task.folder] = task.weight * (1 - event.progress)
-            self.bars.update(self._overall, completed=self._done(), note=self._time_left())
-
-    def finish(self, task: Task) -> None:
-        self.update(task, Event(1, "done"))
-        record = files.read_record(task.folder)
-        outcome = "done" if record["status"] == "finished" else f"FAILED, see {task.folder / files.LOG}"
-        with self._lock:
-            self.bars.remove_task(self._running.pop(task.folder))
-            line = f"[{self._done():4.0%}] {task.name}: {outcome}. {self._time_left()}"
-            self.bars.console.print(line.rstrip(), soft_wrap=True)
-
-    def _done(self) -> float:
-        return 1 - sum(self._left.values()) / self._total
-
-    def _time_left(self) -> str:
-        done = self._done()
-        if not 0.01 < done < 1:
-            return ""
-        return f"{files.duration((time.monotonic() - self._started) * (1 - done) / done)} left"
