@@ -1,4 +1,4 @@
-"""An env on which theory says that DQN overestimates, and that Double DQN does not.
+"""An env on which theory says that DQN overestimates far more than Double DQN.
 
 sb3-double-dueling compare --env examples.casino:Casino --conf-file plain -n 10000
 """

@@ -60,6 +60,19 @@ def test_example(run_example, name, steps, expected):
     assert expected in run_example(name, str(steps))
 
 
+def test_the_casino_is_worth_what_its_text_says():
+    env = runpy.run_path(str(ROOT / "examples/casino.py"))["Casino"]()
+    env.reset(seed=0)
+    assert env.step(0)[1:3] == (1, True)
+    total = 0
+    for _ in range(1000):
+        env.reset()
+        while not (result := env.step(1))[2]:
+            total += result[1]
+        total += result[1]
+    assert total / 1000 == pytest.approx(-5, abs=0.8)
+
+
 def test_saliency_example(run_example):
     env = make_native_atari_env("SpaceInvadersNoFrameskip-v4", 1)
     DuelingDoubleDQN("CnnPolicy", env, buffer_size=10).save("agent")
@@ -116,6 +129,7 @@ gym.register("Maze-v0", lambda size: gym.make("FrozenLake-v1", desc=["S" + "F" *
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_commands_run_in_their_order_at_a_small_size(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT)  # as in a clone
     monkeypatch.syspath_prepend(tmp_path)
     Path("my_envs.py").write_text(MY_ENVS)
     # Only a study that a later command replays has to train.
