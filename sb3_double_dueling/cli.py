@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_double_dueling.algorithms.variants import BASELINES, FACTORIAL, VARIANTS
+from sb3_double_dueling.common.counts import refuse_ambiguous_count
 from sb3_double_dueling.study.folder import MEASURES, RECORD, STUDY, StudyError, read_study
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -172,6 +173,7 @@ def _split(text: str) -> list[str]:
 
 
 def _number(text: str) -> float:
+    refuse_ambiguous_count("count", text, argparse.ArgumentTypeError)
     try:
         number = float(text)
     except ValueError:
@@ -198,16 +200,17 @@ def _key_and_rest(text: str, example: str) -> tuple[str, str]:
 
 def _pair(text: str) -> tuple[str, Any]:
     key, value = _key_and_rest(text, "gamma:0.98")
-    return key, _value(value)
+    return key, _value(key, value)
 
 
 def _sweep(text: str) -> tuple[str, list[Any]]:
     key, values = _key_and_rest(text, "gamma=0.9,0.99")
-    return key, [_value(value) for value in _split(values)]
+    return key, [_value(key, value) for value in _split(values)]
 
 
-def _value(text: str) -> Any:
+def _value(key: str, text: str) -> Any:
     """A Python expression, as in the zoo. Anything else, such as ``mse``, stays text."""
+    refuse_ambiguous_count(key, text, argparse.ArgumentTypeError)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:

@@ -9,6 +9,7 @@ from test_zoo_helpers import train
 
 from sb3_double_dueling import DoubleDQN, register
 from sb3_double_dueling.algorithms.variants import VARIANTS
+from sb3_double_dueling.cli import main
 from sb3_double_dueling.zoo.hyperparams import SHIPPED, read_blocks, resolve_conf_file
 from sb3_double_dueling.zoo.settings import clean_settings
 
@@ -158,6 +159,13 @@ def test_three_decimals_are_fine_where_no_count_is_meant(tmp_path):
 def test_an_ambiguous_count_on_the_command_line_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"'buffer_size: 100\.000' is ambiguous"):
         train(tmp_path, "-n", 1, "--hyperparams", "tau:1.000", "buffer_size:100.000")
+
+
+@pytest.mark.parametrize("option", ["-n 100.000", "--sweep buffer_size=500,100.000", "--hyperparams n_steps:100.000"])
+def test_compare_refuses_an_ambiguous_count_too(option, capsys):
+    with pytest.raises(SystemExit):
+        main(["compare", "--env", "CartPole-v1", "--dry-run", *option.split()])
+    assert "is ambiguous. Write 100_000 or 100" in capsys.readouterr().err
 
 
 def test_none_inside_a_value_is_not_text(tmp_path):

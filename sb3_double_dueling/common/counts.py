@@ -1,8 +1,11 @@
 """Telling numbers and counts from other values. The command line checks these before it loads torch."""
 
 import math
+import re
 from numbers import Real
 from typing import Any
+
+_COUNT_KEY = re.compile(r"^n_|^keep_|steps|freq|size|window|episodes|interval|starts|stack|actions|arch|^count$")
 
 
 def is_number(value: Any) -> bool:
@@ -17,3 +20,9 @@ def as_count(
         allowed = f"of {lowest} or more" if math.isinf(highest) else f"from {lowest} to {highest:,}"
         raise error(f"`{name}` must be a whole number {allowed}, not {value!r}.")
     return int(value)
+
+
+def refuse_ambiguous_count(key: Any, text: Any, error: type[Exception] = ValueError) -> None:
+    """Much of the world writes a hundred thousand as 100.000."""
+    if isinstance(text, str) and re.fullmatch(r"\+?[1-9]\d{0,2}\.000", text.strip()) and _COUNT_KEY.search(str(key)):
+        raise error(f"'{key}: {text}' is ambiguous. Write {text.replace('.', '_')} or {text.split('.')[0]}")

@@ -11,10 +11,10 @@ from typing import Any
 from urllib.parse import unquote
 
 import yaml
-from filelock import FileLock, Timeout
 
 from sb3_double_dueling.algorithms.variants import BASELINES, VARIANTS
 from sb3_double_dueling.storage.files import atomic_write
+from sb3_double_dueling.storage.locks import take_lock
 
 FORMAT_VERSION = 2
 
@@ -228,11 +228,11 @@ def check_run_is_ours(run_folder: Path) -> None:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder for this process. The system releases it if the process is killed."""
-    lock = FileLock(folder / LOCK, timeout=0)
+    refusal = f"Another process is running the study in {folder}. Wait, or use another --out."
     try:
-        lock.acquire()
-    except Timeout:
-        raise StudyError(f"Another process is running the study in {folder}. Wait, or use another --out.") from None
+        lock = take_lock(folder / LOCK, refusal)
+    except BlockingIOError:
+        raise StudyError(refusal) from None
     except OSError as error:
         raise StudyError(f"Cannot write to {folder}: {error}") from None
     try:

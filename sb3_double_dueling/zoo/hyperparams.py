@@ -14,19 +14,14 @@ from typing import Any
 import gymnasium as gym
 import yaml
 
+from sb3_double_dueling.common.counts import refuse_ambiguous_count
+
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, beside it in a checkout.
 SHIPPED = _PACKAGE / "hyperparams" if (_PACKAGE / "hyperparams").is_dir() else _PACKAGE.parent / "hyperparams"
 MAX_FILE_BYTES = 200_000
 # Characters of a value with its aliases written out, which nested ones multiply.
 MAX_EXPANDED = 1_000_000
-_COUNT_KEY = re.compile(r"^n_|^keep_|steps|freq|size|window|episodes|interval|starts|stack|actions|arch")
-
-
-def refuse_ambiguous_count(key: Any, text: Any) -> None:
-    """Much of the world writes a hundred thousand as 100.000."""
-    if isinstance(text, str) and re.fullmatch(r"\+?[1-9]\d{0,2}\.000", text.strip()) and _COUNT_KEY.search(str(key)):
-        raise ValueError(f"'{key}: {text}' is ambiguous. Write {text.replace('.', '_')} or {text.split('.')[0]}")
 
 
 class SettingsLoader(yaml.SafeLoader):

@@ -22,15 +22,15 @@ from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback
 from sb3_double_dueling.callbacks.overestimation import OverestimationCallback
 from sb3_double_dueling.callbacks.target_q import TargetQCallback
 from sb3_double_dueling.common import shell
-from sb3_double_dueling.common.counts import as_count
+from sb3_double_dueling.common.counts import as_count, refuse_ambiguous_count
 from sb3_double_dueling.envs.episodes import MAX_EPISODES
 from sb3_double_dueling.envs.masks import has_method, is_in_observation
 from sb3_double_dueling.storage.checkpoints import load_checkpoint
-from sb3_double_dueling.storage.checkpoints.lock import take_lock
 from sb3_double_dueling.storage.files import atomic_write, remove_partial_files
+from sb3_double_dueling.storage.locks import take_lock
 from sb3_double_dueling.zoo.evaluation import CappedEpisodes, EvalCallback, save_statistics
 from sb3_double_dueling.zoo.full_disk import keep_logger_from_raising, keep_monitors_from_raising
-from sb3_double_dueling.zoo.hyperparams import read_block, refuse_ambiguous_count, resolve_conf_file
+from sb3_double_dueling.zoo.hyperparams import read_block, resolve_conf_file
 from sb3_double_dueling.zoo.masks import LendMasks, with_lending, without_lending
 from sb3_double_dueling.zoo.observations import policy_for
 from sb3_double_dueling.zoo.settings import MAX_ENVS, clean_settings, setting_defaults, without_empty

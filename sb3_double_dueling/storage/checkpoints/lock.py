@@ -1,32 +1,16 @@
 """Holding a folder of checkpoints for as long as one call of ``learn`` runs."""
 
-import errno
 import inspect
 import sys
 import threading
-import warnings
 import weakref
 from contextlib import ExitStack
 from pathlib import Path
 from traceback import walk_stack
 
-from filelock import BaseFileLock, FileLock, Timeout
+from sb3_double_dueling.storage.locks import take_lock
 
 _locks: weakref.WeakSet["LearningLock"] = weakref.WeakSet()
-
-
-def take_lock(path: Path, refusal: str) -> BaseFileLock:
-    """Lock a file, or raise ``BlockingIOError(refusal)`` if another run has."""
-    lock = FileLock(path, timeout=0, thread_local=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise BlockingIOError(refusal) from None
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
-            raise
-        warnings.warn(f"{path.parent} is on a share without locks, so start only one run in it.", stacklevel=1)
-    return lock
 
 
 class LearningLock(ExitStack):
