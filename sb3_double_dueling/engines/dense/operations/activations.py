@@ -197,6 +197,12 @@ def _sigmoid(x: Any) -> Pair:
     return y, y * (1 - y)
 
 
+@pointwise("softsign")
+def _softsign(x: Any) -> Pair:
+    scale = 1 / (1 + absolute(x))
+    return x * scale, scale * scale
+
+
 @pointwise("silu")
 def _silu(x: Any) -> Pair:
     gate = 1 / (1 + exp(0 - x))
