@@ -73,6 +73,10 @@ def test_the_casino_is_worth_what_its_text_says():
     assert total / 1000 == pytest.approx(-5, abs=0.8)
 
 
+def test_deep_chain_example(run_example):
+    assert run_example("deep_chain.py", "--steps", "1000", "--seeds", "1", "--depths", "2").count("1 of 1") == 2
+
+
 def test_saliency_example(run_example):
     env = make_native_atari_env("SpaceInvadersNoFrameskip-v4", 1)
     DuelingDoubleDQN("CnnPolicy", env, buffer_size=10).save("agent")

@@ -262,3 +262,20 @@ def test_a_target_of_ones_own_learns_the_same_on_both_engines(space):
     options = {"prioritized_replay": True, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-3}}}
     dense, reference = (small(Smoothed, NoiseEnv(space), engine=engine, **options).learn(40) for engine in ENGINES)
     np.testing.assert_allclose(weights(dense), weights(reference), atol=1e-5)
+
+
+def test_no_helper_thread_is_in_compiled_code_when_python_exits():
+    script = """
+import atexit, threading, torch
+
+def look():  # registered first, so it runs last
+    (helper,) = [thread for thread in threading.enumerate() if thread.name == "dense-engine"]
+    model.train(1, 512)  # still works, without the helper
+    print(helper.working.locked())
+
+atexit.register(look)
+torch.set_num_threads(2)
+from sb3_double_dueling import DoubleDQN
+model = DoubleDQN("MlpPolicy", "CartPole-v1", batch_size=512).learn(120)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).strip() == "True"

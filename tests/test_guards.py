@@ -19,6 +19,8 @@ BAD_OPTIONS = [
     ("gamma", "0.9"),
     ("batch_size", 0),
     ("batch_size", 2.5),
+    ("batch_size", 1e9),
+    ("n_steps", 1e8),
     ("n_steps", 0),
     ("loss", "l3"),
     ("tau", -1),

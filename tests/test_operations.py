@@ -64,7 +64,9 @@ ACTIVATIONS = [nn.ReLU, nn.LeakyReLU, nn.ELU, nn.SELU, nn.SiLU, nn.Mish, nn.Hard
 ANY_RANK = {
     "activation": lambda s, pick: nn.Sequential(Apply(lambda x: 3 * x), pick(*ACTIVATIONS)(inplace=pick(False, True))),
     "relu": lambda s, pick: Apply(pick(th.relu, F.relu, th.Tensor.relu)),
-    "smooth": lambda s, pick: pick(nn.Tanh(), nn.Sigmoid(), nn.GELU(), nn.GELU("tanh"), nn.Softplus(2, 3), nn.Softsign()),
+    "smooth": lambda s, pick: pick(
+        nn.Tanh(), nn.Sigmoid(), nn.GELU(), nn.GELU("tanh"), nn.Softplus(2, 3), nn.Softsign()
+    ),
     "settings": lambda s, pick: pick(nn.LeakyReLU(0.3), nn.ELU(0.5), nn.Dropout(0), nn.Identity()),
     "linear": lambda s, pick: nn.Linear(s[-1], pick(1, 5, 16, 33, 70), bias=pick(True, False)),
     "matrix": lambda s, pick: Apply(lambda x, w: x @ w / 4, parameter(s[-1], pick(3, 40))),

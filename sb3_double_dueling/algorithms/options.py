@@ -29,6 +29,8 @@ _COUNTS = {
     "target_update_interval": 1,
     "max_joint_actions": 1,
 }
+#: Beyond these, one batch would take the machine's memory.
+_MOST = {"batch_size": 1_000_000, "n_steps": 100_000}
 _NETWORK_SWITCHES = ("layer_norm", "scale_observations", "noisy")
 _SHARES = (
     "gamma",
@@ -82,7 +84,7 @@ def _require(model: Any, name: str, allowed: str, test: Callable[[Any], bool]) -
 def check_options(model: Any) -> None:
     """Raise ValueError for a bad option, and turn counts into ints."""
     for name, lowest in _COUNTS.items():
-        setattr(model, name, as_count(name, getattr(model, name), lowest))
+        setattr(model, name, as_count(name, getattr(model, name), lowest, _MOST.get(name, math.inf)))
     for name in _SHARES:
         _require(model, name, "a number from 0 to 1", lambda x: is_number(x) and 0 <= x <= 1)
     for name in (*_NETWORK_SWITCHES, "prioritized_replay", "munchausen"):

@@ -5,6 +5,7 @@ any, and rests when it finds itself sharing a core. The caller runs whatever no 
 for a sleeping thread, and results do not depend on who ran what.
 """
 
+import atexit
 import ctypes
 import os
 import sys
@@ -110,15 +111,16 @@ class _Helper(threading.Thread):
     def __init__(self, mailbox: np.ndarray) -> None:
         super().__init__(name="dense-engine", daemon=True)
         self._mailbox = mailbox
-        self.wanted = threading.Event()
+        self.wanted, self.working = threading.Event(), threading.Lock()
         self.start()
 
     def run(self) -> None:
         no_phases, pace = np.empty((0, 0, 2), np.int64), Pace()
         while self.wanted.wait():
             began, cpu_began = time.perf_counter(), time.thread_time()
-            if not _work(no_phases, self._mailbox.ctypes.data, _YIELD):
-                self.wanted.clear()
+            with self.working:
+                if not _work(no_phases, self._mailbox.ctypes.data, _YIELD):
+                    self.wanted.clear()
             if rest := pace.rest_after(time.perf_counter() - began, time.thread_time() - cpu_began):
                 time.sleep(rest)
 
@@ -142,8 +144,14 @@ class _Crew:
             if not helper.wanted.is_set():
                 helper.wanted.set()
 
+    def stop(self) -> None:
+        """Keep the helpers out of compiled code for good, since an exiting Python frees the memory that it reads."""
+        for helper in self._helpers:
+            helper.working.acquire(timeout=1)
+
 
 _crew = _Crew()
+atexit.register(_crew.stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_crew.reset)
 
