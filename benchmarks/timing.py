@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import gymnasium as gym
+import numpy as np
 import torch as th
 
 
@@ -67,3 +68,16 @@ def speedup(times: dict, ours: str, peer: str, kind: str) -> float:
     """The median ratio to the fastest peer whose name starts with ``peer``."""
     theirs = times[fastest(times, peer, kind)][kind]
     return statistics.median(a / b for a, b in zip(theirs, times[ours][kind], strict=True))
+
+
+def play_side_by_side(act: Callable[[list], np.ndarray], make_env: Callable[[], gym.Env], count: int) -> np.ndarray:
+    """The scores of episodes whose seeds no training uses, for an agent of any library."""
+    envs, scores = [make_env() for _ in range(count)], np.zeros(count)
+    playing = {index: env.reset(seed=10**6 + index)[0] for index, env in enumerate(envs)}
+    while playing:
+        for index, action in zip(list(playing), act(list(playing.values())), strict=True):
+            playing[index], reward, terminated, truncated, _ = envs[index].step(action)
+            scores[index] += reward
+            if terminated or truncated:
+                del playing[index]
+    return scores

@@ -115,8 +115,13 @@ class Actions(ABC):
 
     def live_mask(self, values: Any, count: int, source: str) -> np.ndarray:
         """``as_mask`` for states in which an action must be chosen."""
+        is_one_row = count == 1 and len(self._ranges) == 1
+        if is_one_row and type(values) is list and len(values) == 1 and type(row := values[0]) is np.ndarray:
+            # The common case, in half of the time: an env's array of booleans or of bytes.
+            data = row.tobytes()
+            if len(data) == row.size == self.mask_size and 1 in data and not data.strip(b"\0\1"):
+                return np.ndarray((1, len(data)), bool, data)
         mask = self.as_mask(values, count, source)
-        is_one_row = count == 1 and len(self._ranges) == 1  # the common case, in a tenth of the time
         if not (1 in mask.tobytes() if is_one_row else self.has_legal(mask).all()):
             raise ValueError(
                 f"{source} leaves no legal action for observation {self.has_legal(mask).argmin()} of {count}. "

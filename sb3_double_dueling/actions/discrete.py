@@ -17,7 +17,11 @@ class DiscreteActions(Actions):
 
     @staticmethod
     def greedy(q_values: Array, mask: Array | None = None) -> Array:
-        return (q_values if mask is None else only_legal(q_values, mask)).argmax(1)
+        if mask is None:
+            return q_values.argmax(1)
+        if len(mask) == 1 and mask[0, (best := q_values.argmax(1)).item()]:  # in a third of the time
+            return best
+        return only_legal(q_values, mask).argmax(1)
 
     def random(self, count: int, stream: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:
         if mask is not None:

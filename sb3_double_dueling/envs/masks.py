@@ -11,6 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, unwrap_vec_normalize, unwrap_vec_wrapper
 
 from sb3_double_dueling.actions import Actions
+from sb3_double_dueling.envs.single import SingleVecEnv
 from sb3_double_dueling.storage.checkpoints.envs import call_on_each_env
 
 #: The entry of an observation or an info, and the env's method.
@@ -69,29 +70,27 @@ class MaskReader:
         )
         if self.are_observed:
             _check_observed(env, actions)
-        self.current = self.previous = self._read(observations, np.ones(env.num_envs, bool), [{}] * env.num_envs)
+        self._only_env = env.envs[0] if type(env) is SingleVecEnv else None
+        self.current: Any = None
+        self.step(observations, np.ones(env.num_envs, bool), [{}] * env.num_envs)
 
     def step(self, observations: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
-        self.previous, self.current = self.current, self._read(observations, dones, infos)
-
-    def _read(self, observations: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
         if self._asks:
-            masks = self.env.env_method(METHOD)
+            only = self._only_env
+            masks = self.env.env_method(METHOD) if only is None else [only.get_wrapper_attr(METHOD)()]
         elif self.are_observed:
             masks = from_observations(observations, self.actions)
         else:
-            try:
+            masks = []
+            for env, done in enumerate(dones.tolist()):
                 # Where an episode has ended, the observation is the next one's first, but the info is not.
-                masks = [
-                    (self.env.unwrapped.reset_infos[env] if done else infos[env])[KEY]
-                    for env, done in enumerate(dones.tolist())
-                ]
-            except KeyError:
-                raise ValueError(
-                    f"With use_masking=True the env needs an `{METHOD}()` method, an {KEY!r} in its Dict observation, "
-                    f"or an {KEY!r} in the info of `reset` and of every `step`. It gave none."
-                ) from None
-        return self.actions.live_mask(masks, len(dones), self._source)
+                if KEY not in (info := self.env.unwrapped.reset_infos[env] if done else infos[env]):
+                    raise ValueError(
+                        f"With use_masking=True the env needs an `{METHOD}()` method, an {KEY!r} in its Dict "
+                        f"observation, or an {KEY!r} in the info of `reset` and of every `step`. It gave none."
+                    )
+                masks.append(info[KEY])
+        self.previous, self.current = self.current, self.actions.live_mask(masks, len(dones), self._source)
 
     def keep_final_masks(self) -> None:
         """Have each env note the mask of a truncated episode's last state, before the ``VecEnv`` resets it."""
