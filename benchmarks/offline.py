@@ -25,7 +25,7 @@ from sb3_double_dueling import DoubleDQN
 
 record = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "learn_from_logs.py"))["record"]
 ENV, N_ROWS = "LunarLander-v3", 100_000
-SHARED = {"learning_rate": 3e-4, "batch_size": 32, "gamma": 0.99, "target_update_interval": 500}
+SHARED = {"learning_rate": 1e-3, "batch_size": 64, "gamma": 0.99, "target_update_interval": 100}
 
 
 def ours(log, seed):

@@ -5,13 +5,12 @@ import sys
 import torch as th
 
 from sb3_double_dueling import DoubleDQN
-from sb3_double_dueling.learning_rule import td_target
 
 
 class ClippedDoubleDQN(DoubleDQN):
     def compute_target(self, batch, networks):
         online, target = networks.online_and_target_q(batch.next_observations)
-        return td_target(batch.rewards, batch.discounts, selector=online, evaluator=th.minimum(online, target))
+        return networks.td_target(batch, selector=online, evaluator=th.minimum(online, target))
 
 
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 20_000

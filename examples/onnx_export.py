@@ -1,29 +1,43 @@
-"""Export a trained Q-network to ONNX, and check it with onnxruntime. Needs `pip install onnxscript onnxruntime`."""
+"""Export trained Q-networks to ONNX, and check them with onnxruntime. Needs `pip install onnxscript onnxruntime`."""
 
 import sys
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import torch as th
 
 from sb3_double_dueling import DuelingDoubleDQN
 
+
+def export(model, path):
+    """The file has an input for each entry of a Dict, under the entry's name, or else one named "observations"."""
+    sample = model.replay_buffer.sample(100).observations
+    is_dict = isinstance(sample, dict)
+    inputs, batch = sample if is_dict else {"observations": sample}, {0: th.export.Dim.DYNAMIC}
+
+    # `q_net` includes SB3's preprocessing, such as scaling images, but no env wrapper and no VecNormalize.
+    th.onnx.export(
+        model.q_net.eval(),
+        (sample, {}),  # torch takes a dict in the last place for keyword arguments
+        path,
+        input_names=list(inputs),
+        output_names=["q_values"],
+        dynamic_shapes=[dict.fromkeys(inputs, batch) if is_dict else batch],
+        dynamo=True,
+        external_data=False,
+    )
+
+    arrays = {name: tensor[:10].numpy() for name, tensor in inputs.items()}
+    (q_values,) = onnxruntime.InferenceSession(path).run(None, arrays)
+    expected = model.predict_q(arrays if is_dict else arrays["observations"])
+    np.testing.assert_allclose(q_values, expected, atol=1e-4, rtol=1e-4)
+    print(f"Wrote {path}. Its Q-values match; the first actions are {q_values.argmax(1)}")
+
+
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 20_000
-model = DuelingDoubleDQN("MlpPolicy", "CartPole-v1", layer_norm=True, device="cpu", seed=0).learn(steps)
-observations = model.replay_buffer.sample(100).observations
+options = {"layer_norm": True, "device": "cpu", "seed": 0}
+export(DuelingDoubleDQN("MlpPolicy", "CartPole-v1", **options).learn(steps), "q_net.onnx")
 
-# `q_net` includes SB3's preprocessing, such as scaling images, but no env wrapper and no VecNormalize.
-th.onnx.export(
-    model.q_net.eval(),
-    (observations[:2],),
-    "q_net.onnx",
-    input_names=["observations"],
-    output_names=["q_values"],
-    dynamic_shapes=[{0: "batch"}],
-    dynamo=True,
-    external_data=False,
-)
-
-(q_values,) = onnxruntime.InferenceSession("q_net.onnx").run(None, {"observations": observations.numpy()})
-np.testing.assert_allclose(q_values, model.predict_q(observations.numpy()), atol=1e-4, rtol=1e-4)
-print(f"Wrote q_net.onnx. Its Q-values match; the first actions are {q_values.argmax(1)[:10]}")
+env = gym.wrappers.TimeAwareObservation(gym.make("CartPole-v1"), flatten=False)  # a Dict of "obs" and "time"
+export(DuelingDoubleDQN("MultiInputPolicy", env, scale_observations=True, **options).learn(steps), "cartpole_dict.onnx")

@@ -17,11 +17,13 @@ from sb3_double_dueling.atari import make_native_atari_env
 from sb3_double_dueling.cli import main
 
 ROOT = Path(__file__).parent.parent
+OWN_ENV = ROOT / "docs" / "own-env.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    found = re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    return ["".join(found)] if found and page == OWN_ENV else found  # its samples go on from each other
 
 
 def samples(language):
@@ -53,7 +55,9 @@ def run_example(tmp_path, monkeypatch, capsys):
         ("target_q.py", 1000, "Wrote target_q.png"),
         ("custom_env.py", 6000, "[7. 6. 5. 4. 3. 2. 1.]"),
         ("custom_target.py", 2000, "mean_target_q"),
-        ("onnx_export.py", 500, "Its Q-values match"),
+        ("onnx_export.py", 500, "Wrote cartpole_dict.onnx. Its Q-values match"),
+        ("connect_four.py", 1100, "% of 200 games"),
+        ("learn_from_logs.py", 500, "The agent scores"),
     ],
 )
 def test_example(run_example, name, steps, expected):
@@ -136,6 +140,7 @@ def test_commands_run_in_their_order_at_a_small_size(page, tmp_path, monkeypatch
     monkeypatch.syspath_prepend(ROOT)  # as in a clone
     monkeypatch.syspath_prepend(tmp_path)
     Path("my_envs.py").write_text(MY_ENVS)
+    Path("market.py").write_text(blocks(OWN_ENV, "python")[0].partition("import torch")[0])
     # Only a study that a later command replays has to train.
     small_study = ["--algos", "ddqn", "--seeds", "3", "-n", "96", "--eval-episodes", "1", "--n-evaluations", "1"]
     is_replayed = any("studies/LunarLander-v3" in command for command in commands(page))

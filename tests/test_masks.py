@@ -214,7 +214,11 @@ def test_predict_names_a_bad_mask(mask, message):
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize(
     ("masks", "message"),
-    [(np.ones((3, 6), np.int8), "mask of length 3"), (MASKS * [[1], [1], [0]], "no legal action")],
+    [
+        (np.ones((3, 6), np.int8), "mask of length 3"),
+        (MASKS * np.int8([[1], [1], [0]]), "no legal action"),
+        (MASKS + np.int8([0, 1, 0]), "holds 2"),
+    ],
 )
 def test_a_bad_mask_from_an_env_is_named(source, masks, message):
     with pytest.raises(ValueError, match=f"action_mask.*{message}"):
