@@ -225,7 +225,7 @@ def test_holm_covers_the_whole_sweep_and_settings_are_never_pooled(tmp_path, no_
     scores = {f"a={a}": {"vanilla_dqn": around(0), "ddqn": around(gain)} for a, gain in enumerate([5, 0, -0.1])}
     result = report(write_study(tmp_path, scores), verbose=False)
     assert list(result.summary.query("algo == 'ddqn'").score) == pytest.approx([5, 0, -0.1])
-    alone = stats.ttest_ind(around(5), around(0), equal_var=False).pvalue
+    alone = 2 * stats.t.sf(stats.ttest_ind(around(5), around(0)).statistic, df=7)
     assert alone < 0.05 < 3 * alone
     first = result.verdicts.query("setting == 'a=0'").iloc[0]
     # Three verdicts on Double, and two on the option.

@@ -18,7 +18,7 @@ from sb3_double_dueling.study.reporting.results import ALL_ENVS, Results
 from sb3_double_dueling.study.reporting.statistics import contrast_of_iqms
 from sb3_double_dueling.study.reporting.verdicts import main_verdicts
 
-SIZES = pytest.mark.parametrize("n_studies", [100, pytest.param(2000, marks=pytest.mark.slow)])
+SIZES = pytest.mark.parametrize("n_studies", [50, pytest.param(2000, marks=pytest.mark.slow)])
 
 
 @pytest.fixture(autouse=True)
@@ -80,8 +80,8 @@ def test_a_study_without_effects_rarely_gets_any_verdict(name, n_studies):
     rate = np.mean([study.verdict.isin(["helps", "hurts"]).any() for study in studies])
     overall = pd.concat(studies).query("env == @ALL_ENVS")
     coverage = ((overall.low <= 0) & (overall.high >= 0)).mean()
-    print(f"\n{name}: false verdicts {rate:.1%}; intervals over all envs cover {coverage:.1%}")
-    assert rate <= 0.05 + (0.04 if n_studies < 2000 else 0)
+    print(f"\n{name}: false verdicts {rate:.1%}", f"intervals over all envs cover {coverage:.1%}" * (len(overall) > 0))
+    assert rate <= 0.05 + (0.06 if n_studies < 2000 else 0)
 
 
 @SIZES

@@ -156,8 +156,9 @@ def _iqm(by_env: Sequence[Sample], shares: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _satterthwaite(variances: np.ndarray, sizes: np.ndarray) -> float:
+    """Welch's degrees of freedom, less one: his own give up to 5.8% false verdicts on few seeds of unequal spread."""
     squares = (variances**2 / (sizes - 1)).sum()
-    return float(variances.sum() ** 2 / squares if squares else sizes.min() - 1)
+    return float(max(variances.sum() ** 2 / squares - 1 if squares else 0, sizes.min() - 1))
 
 
 def _unless_rounding(value: float, samples: Sequence[np.ndarray]) -> float:
