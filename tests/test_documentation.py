@@ -137,6 +137,8 @@ gym.register("Maze-v0", lambda size: gym.make("FrozenLake-v1", desc=["S" + "F" *
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_commands_run_in_their_order_at_a_small_size(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    monkeypatch.setattr("sb3_double_dueling.study.running.estimate.LONGEST_TRIAL", 0.02)
     monkeypatch.syspath_prepend(ROOT)  # as in a clone
     monkeypatch.syspath_prepend(tmp_path)
     Path("my_envs.py").write_text(MY_ENVS)
@@ -149,7 +151,7 @@ def test_commands_run_in_their_order_at_a_small_size(page, tmp_path, monkeypatch
             continue
         if program == "python":
             name = words[1].removeprefix("rl_zoo3.")
-            zoo(name, *words[2:], *(SHORT if name == "train" else ["--no-render", "-n", "12"]))
+            zoo(name, *words[2:], *{"train": SHORT, "plots.all_plots": []}.get(name, ["--no-render", "-n", "12"]))
         elif words[0] == "compare":
             trains = is_replayed and words[1:] == ["--env", "LunarLander-v3"]
             assert main([*words, *(small_study if trains else ["--dry-run"])]) == 0

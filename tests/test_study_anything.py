@@ -21,7 +21,7 @@ from study_envs import Guess, Strict
 from test_study_task import quick, study  # noqa: F401
 from test_zoo_helpers import Observing
 
-from sb3_double_dueling import DoubleDQN
+from sb3_double_dueling import DoubleDQN, RainbowDQN
 from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.study import Agent, compare, report
@@ -132,6 +132,13 @@ def test_a_subclass_and_labelled_agents_run_on_their_own_settings(tmp_path):
     edited = type("Shifted", (DoubleDQN,), {"__module__": "__main__"})
     with pytest.raises(ValueError, match="the code of shifted"):
         study(tmp_path, algos=[edited], seeds=2, **options)
+
+
+def test_rainbow_shares_the_settings_and_keeps_its_other_defaults(tmp_path):
+    result = study(tmp_path, algos=["dueling_ddqn", "rainbow"], hyperparams=LEARNS)
+    model = RainbowDQN.load(tmp_path / "out/rainbow/Guess-v0_1/Guess-v0.zip")
+    assert (model.gamma, model.prioritized_replay) == (0.5, True) and result.runs.overestimation.notna().all()
+    assert result.verdicts.question[0] == "Rainbow instead of Dueling Double DQN"
 
 
 class MyPPO(PPO):
@@ -308,9 +315,9 @@ class Mine(DoubleDQN):
         return super().compute_target(batch, networks) * 0 + 7
 
 small = dict(n_timesteps=3000, eval_episodes=2, n_evaluations=2, jobs=1, checkpoint_seconds=0, verbose=False)
-for seeds in (1, 2):
-    result = compare(Pole, algos=[Mine], seeds=seeds, **small)
-assert list(result.runs.mean_target_q) == [7, 7], result.runs.error.tolist()
+result = compare(Pole, algos=[Mine], seeds=1, **small)
+assert list(result.runs.mean_target_q) == [7], result.runs.error.tolist()
+compare(Pole, algos=[Mine], seeds=2, dry_run=True, **small)  # finds no change in either class
 """
 
 

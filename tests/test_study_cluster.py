@@ -39,7 +39,7 @@ def test_a_fetch_changes_only_the_files_that_the_run_changed(tmp_path, node_and_
         node.append("run.log", b" second")
         (tmp_path / "notes.txt").write_text("edited meanwhile")
         (tmp_path / "plot.png").write_text("added meanwhile")
-        return Event(0.5, "training", saved=True)
+        return Event(0.5, saved=True)
 
     node.start = train
     for name in ("old_checkpoint.zip", "notes.txt", "run.log"):
@@ -58,9 +58,9 @@ def test_closing_a_worker_leaves_the_files_that_it_had_fetched(tmp_path, node_an
 
     def interrupted(go_on):
         worker.close()
-        return Event(1, "died")
+        return Event(1, is_last=True)
 
-    node.start, node.answer = lambda job: Event(0.9, "scoring", saved=True), interrupted
+    node.start, node.answer = lambda job: Event(0.9, saved=True), interrupted
     (tmp_path / "agent.zip").write_text("trained")
     worker.start(b"", tmp_path)
     assert worker.answer(True).is_last

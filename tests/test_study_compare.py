@@ -398,4 +398,4 @@ def test_a_python_that_prints_as_it_starts_can_be_a_worker(tmp_path, monkeypatch
     (tmp_path / "sitecustomize.py").write_text("print('Welcome\\nto the cluster', end='')")
     monkeypatch.syspath_prepend(tmp_path)
     with closing(Worker()) as worker:
-        assert worker.start(b"not a job", tmp_path / "run").activity == "done"
+        assert worker.start(b"not a job", tmp_path / "run").is_last

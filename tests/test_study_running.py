@@ -119,7 +119,7 @@ def test_only_two_workers_open_the_gpu_and_the_others_keep_the_cores_busy(tmp_pa
         def start(self, job, folder):
             used.append((self, cloudpickle.loads(job).device))
             time.sleep(0.05)
-            return Event(1, "done")
+            return Event(1, is_last=True)
 
     monkeypatch.setattr(experiments, "_checked", with_a_gpu_for_the_baseline)
     monkeypatch.setattr(comparison, "Worker", Idle)
@@ -167,7 +167,7 @@ worker.serve()
         process.stdin.write(cloudpickle.dumps((cloudpickle.dumps(None), tmp_path)))
         process.stdin.flush()
         process.stdout.readline()
-        assert cloudpickle.load(process.stdout).activity == "done"
+        assert cloudpickle.load(process.stdout).is_last
     log = (tmp_path / "run.log").read_text(encoding="utf-8")
     assert "Traceback" in log and "γ" in log
 

@@ -66,7 +66,7 @@ class InProcess:
     def start(self, job, folder):
         folder.mkdir(parents=True, exist_ok=True)
         run_job(cloudpickle.loads(job), folder, lambda event: True)
-        return Event(1, "done")
+        return Event(1, is_last=True)
 
     def close(self):
         pass

@@ -65,6 +65,8 @@ def draw_figures(results: Results) -> Iterator[Plot]:
     figure = _curves(results, "Score", _column(EVALUATIONS, "score"), references=True)
     yield Plot("evaluation_score", "Evaluation score", caption, figure)
     figure = _curves(results, "Success rate", _column(EVALUATIONS, "success_rate"))
+    for ax in figure.axes if figure else ():
+        ax.set_ylim(-0.03, 1.03)  # A t interval can reach past what a rate can be.
     yield Plot("success_rate", "Success rate", caption, figure)
 
     units = " Rewards are clipped as in training." * any(env["is_atari"] for env in results.study["envs"].values())

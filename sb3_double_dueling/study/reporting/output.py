@@ -163,7 +163,8 @@ def _print(
             if place:
                 console.print(place, style="italic")
             _print_table(console, cells)
-        console.print(explanation, style="dim", soft_wrap=not console.is_terminal)
+        if explanation:
+            console.print(explanation, style="dim", soft_wrap=not console.is_terminal)
     console.print()
     for caution in cautions:
         console.print(f"Note: {caution}", style="yellow", soft_wrap=not console.is_terminal)

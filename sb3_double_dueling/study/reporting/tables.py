@@ -25,8 +25,8 @@ def summary_cells(summary: pd.DataFrame, results: Results) -> pd.DataFrame:
         def interval(name: str, row: Any = row) -> str:
             return _interval(*(getattr(row, name + end) for end in ("", "_low", "_high")))
 
-        def measure(name: str, brief: str) -> str:
-            return interval(name) if name == results.measure and brief != MISSING else brief
+        def measure(name: str, brief: str, unit: str = "") -> str:
+            return interval(name) + unit if name == results.measure and brief != MISSING else brief
 
         is_seen = kinds[row.env] == "seen_overestimation"
         rows.append(
@@ -45,7 +45,7 @@ def summary_cells(summary: pd.DataFrame, results: Results) -> pd.DataFrame:
                 "Overestimation": MISSING if is_seen else interval("overestimation"),
                 "Seen overestimation": interval("seen_overestimation") if is_seen else MISSING,
                 "Params": _count(row.n_parameters),
-                "CPU time": measure("cpu_seconds", duration(row.cpu_seconds)),
+                "CPU time": measure("cpu_seconds", duration(row.cpu_seconds), " s"),
                 # Runs of version 0.1.0 have no other.
                 "Time": duration(row.training_seconds) if math.isnan(row.cpu_seconds) else MISSING,
             }

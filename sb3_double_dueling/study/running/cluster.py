@@ -145,7 +145,7 @@ class RayWorker:
             self._release()
             self._n_moves += 1
             if self._is_closed or self._n_moves > MAX_MOVES:
-                return Event(1, "died", error=f"Ray lost its worker {self._n_moves} times. Last: {error}")
+                return Event(1, is_last=True, error=f"Ray lost its worker {self._n_moves} times. Last: {error}")
             return self._next(self._begin)
 
     def _fetch(self) -> None:

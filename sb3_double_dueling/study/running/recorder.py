@@ -134,7 +134,7 @@ class Recorder(BaseCallback):
 
     def _event(self, saved: bool = False) -> Event:
         progress = TRAINING_SHARE * min(self.model.num_timesteps / self._planned, 1)
-        return Event(progress, "training", can_checkpoint=self._save_checkpoint is not None, saved=saved)
+        return Event(progress, can_checkpoint=self._save_checkpoint is not None, saved=saved)
 
     def _checkpoint(self, save: Callable[[], None]) -> bool:
         started = time.monotonic()

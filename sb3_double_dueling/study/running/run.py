@@ -38,7 +38,7 @@ LIBRARIES = (
 def run_job(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
     """:param notify: Reports an event, and returns whether to go on"""
     if job.is_reference:
-        if not notify(Event(0, "scoring")):
+        if not notify(Event(0)):
             raise Stopped
         with job.scratch_experiment() as (manager, model, _):
             scorer = Scorer(job, manager, model)
@@ -57,7 +57,7 @@ def run_job(job: Job, folder: Path, notify: Callable[[Event], bool]) -> None:
         with job.registered():
             _train(job, folder, notify)
     CheckpointFolder(folder).clear()
-    if not notify(Event(TRAINING_SHARE, "scoring", saved=True)):
+    if not notify(Event(TRAINING_SHARE, saved=True)):
         raise Stopped
     _score(job, folder)
 

@@ -66,7 +66,7 @@ class Worker:
             code = process.wait()
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             hint = ", as when memory runs out (try fewer --jobs)" if code == -9 else ""
-            return Event(1, "died", error=f"Its process {how}{hint}.")
+            return Event(1, is_last=True, error=f"Its process {how}{hint}.")
 
     def close(self) -> None:
         """End the process at once. Another thread may be waiting for an event."""
@@ -134,4 +134,4 @@ def serve() -> None:
             traceback.print_exc()
             files.record_failure(folder, f"{type(error).__name__}: {error}")
         gc.collect()  # The next run needs this one's replay memory.
-        _send(events, Event(1, "done", saved=True))
+        _send(events, Event(1, is_last=True, saved=True))
