@@ -41,7 +41,7 @@ class ConnectFour(gym.Env):
         return observation, self.game.rewards[self.player], self.game.terminations[self.player], False, {}
 
 
-def train(steps=30_000, seed=0):
+def train(steps=60_000, seed=0):
     return DuelingDoubleDQN(
         "MultiInputPolicy",
         ConnectFour(),
