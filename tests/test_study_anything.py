@@ -206,10 +206,37 @@ def test_masks_are_obeyed_everywhere(tmp_path, masks, space):
     assert len(fingerprint["rewards"]) == 6  # Its play went on to step 32.
 
 
+def test_baselines_alone_take_masks_from_the_info(tmp_path):
+    options = {"seeds": 1, "n_timesteps": 8, "eval_episodes": 2, "n_evaluations": 1, "jobs": 1, "out": tmp_path}
+    algos = [Agent("maskable_ppo", **SHORT_PPO)]
+    assert compare(partial(Strict, "info"), algos=algos, hyperparams={"use_masking": True}, **options).is_complete
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(2, start=-9), spaces.MultiDiscrete([2, 2], start=[-4, -5])])
+def test_baselines_play_actions_that_do_not_start_at_zero(tmp_path, space):
+    algos = ["ddqn", Agent("ppo", **SHORT_PPO)] + [Agent("dqn", **LEARNS)] * (not space.shape)
+    result = study(tmp_path, partial(Strict, None, space), algos=algos)
+    assert result.is_complete and result.summary.score.between(-36, -28).all()
+
+
+def test_a_label_stands_for_one_agent(tmp_path):
+    with pytest.raises(ValueError, match="'Up!' and 'up' need labels that differ"):
+        study(tmp_path, algos=[Agent("ddqn", "Up!", gamma=0.1), Agent("ddqn", "up", gamma=0.2)])
+    study(tmp_path, algos=[Agent("ddqn", "Mine")])
+    with pytest.raises(ValueError, match="another agent with the label 'Mine'"):
+        study(tmp_path, algos=[Agent("dueling_ddqn", "Mine")])
+
+
 class Lenient(Strict):
     def step(self, action):
         self.banned = np.array([-1])
         return super().step(action)
+
+
+def test_an_agent_with_masks_joins_a_study_that_had_none(tmp_path):
+    env, masked = partial(Lenient, "info"), Agent("ddqn", use_masking=True)
+    study(tmp_path, env)
+    assert study(tmp_path, env, algos=["ddqn", masked]).is_complete
 
 
 def test_the_report_names_the_agents_that_cannot_use_masks(tmp_path):

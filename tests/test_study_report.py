@@ -293,6 +293,7 @@ def test_a_folder_that_is_no_study(tmp_path, capsys, content, message):
 def test_latex_prints_the_signs_that_its_default_font_lacks():
     latex = tables.to_latex(pd.DataFrame({"Setting": ["rule=a<b|c>d"]}))
     assert r"rule=a\textless{}b\textbar{}c\textgreater{}d" in latex
+    assert "\n{}[new] \\\\\n{}*old" in tables.to_latex(pd.DataFrame({"Agent": ["[new]", "*old"]}))
 
 
 def test_a_narrow_interval_does_not_read_as_no_spread(tmp_path, no_figures):

@@ -174,6 +174,56 @@ def test_an_edited_lambda_is_another_task(tmp_path):
         study(tmp_path, "Priced-v0", env_kwargs={"price": lambda t: 100})
 
 
+CELL = """
+import dataclasses, gymnasium as gym, numpy as np, pandas as pd, study_envs
+from stable_baselines3.common.torch_layers import FlattenExtractor
+
+@dataclasses.dataclass
+class Rules:
+    fine: float
+
+prize, TABLE, prices, rules, walls, gain = 10, np.array([20]), pd.DataFrame([[30, "a"]]), Rules(40), {"a", "z"}, 60
+n_steps, visits = 0, []
+
+class Rare(study_envs.Guess):
+    bonus = 50
+
+    def step(self, action):
+        global n_steps
+        n_steps += 1
+        visits.append(action)
+        if self.t == 10**6:
+            print([prize for _ in TABLE], prices, rules, walls, self.bonus)
+        return super().step(action)
+
+class Net(FlattenExtractor):
+    def forward(self, observations):
+        return observations * gain + 70
+"""
+
+
+def test_what_is_edited_in_a_notebook_is_refused_and_its_counters_are_not(tmp_path):
+    def run(old="", new="", **options):
+        exec(CELL.replace(old, new), cell := {"__name__": "__main__"})
+        network = {"policy_kwargs": {"features_extractor_class": cell["Net"]}}
+        study(tmp_path, cell["Rare"], hyperparams=network, **options)
+        study(tmp_path, cell["Rare"], hyperparams=network, dry_run=True)
+
+    run()
+    for old, new, part in [
+        ("= 10,", "= 11,", "variable `prize`"),
+        ("20", "21", "variable `TABLE`"),
+        ("30", "31", "variable `prices`"),
+        ("40", "41", "variable `rules`"),
+        ('"z"', '"y"', "variable `walls`"),
+        ("50", "51", "variable `bonus`"),
+        ("60", "61", "a network's class"),
+        ("70", "71", "a network's class"),
+    ]:
+        with pytest.raises(ValueError, match=part):
+            run(old, new, algos=["dueling_dqn"])
+
+
 def test_data_is_described_briefly_and_one_changed_cell_is_another_task(tmp_path, capsys):
     def table(middle):
         values = np.random.default_rng(0).random((2000, 2))

@@ -111,7 +111,8 @@ def to_latex(cells: pd.DataFrame) -> str:
     """A ``tabular`` that needs the booktabs package."""
     alignment = "".join("l" if is_text(name) else "r" for name in cells.columns)
     latex = cells.to_latex(index=False, escape=True, column_format=alignment)
-    latex = latex.translate(_LATEX_SIGNS)
+    # The end of the row before, or the rule, would take a first [ or * as its own argument.
+    latex = re.sub(r"(?m)^(?=[\[*])", "{}", latex.translate(_LATEX_SIGNS))
     return re.sub(r"(?<=[ \[])-(?=\d)", "$-$", latex)
 
 

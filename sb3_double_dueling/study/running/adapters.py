@@ -24,6 +24,15 @@ def fit_observations(env: gym.Env) -> gym.Env:
     return gym.wrappers.FlattenObservation(env) if has_small_image else env
 
 
+def count_actions_from_zero(env: gym.Env) -> gym.Env:
+    """SB3's algorithms ignore an action space's ``start``."""
+    space: Any = env.action_space
+    if not np.any(getattr(space, "start", 0)):
+        return env
+    from_zero = spaces.Discrete(space.n) if isinstance(space, spaces.Discrete) else spaces.MultiDiscrete(space.nvec)
+    return gym.wrappers.TransformAction(env, lambda action: action + space.start, from_zero)
+
+
 def policy_name(algorithm: Any, space: spaces.Space) -> str:
     kind = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if _suits_nature_cnn(space) else "Mlp"
     return next((name for name in algorithm.policy_aliases if name.startswith(kind)), f"{kind}Policy")

@@ -12,7 +12,7 @@ import yaml
 from sb3_double_dueling.algorithms.variants import BASELINES, VARIANTS
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError
-from sb3_double_dueling.study.running.user_code import code_behind
+from sb3_double_dueling.study.running.user_code import UserCode
 
 _FOLDERS = ("random", "figures")
 
@@ -74,8 +74,12 @@ def resolve_agents(agents: list[Agent]) -> dict[str, AgentSpec]:
     specs: dict[str, AgentSpec] = {}
     for agent in agents:
         spec = _resolve(agent, _load(paths.get(agent.algorithm, agent.algorithm)), known)  # type: ignore[arg-type]
-        if spec.name in specs or any(spec.record["label"] == other.record["label"] for other in specs.values()):
-            raise StudyError(f"algos lists {spec.record['label']} twice. Two agents need other settings and labels.")
+        label, twin = spec.record["label"], specs.get(spec.name)
+        if any(label == other.record["label"] for other in specs.values()):
+            raise StudyError(f"algos lists {label} twice. Each agent needs a label of its own.")
+        if twin:
+            fault = "labels that differ in a letter or a digit" if spec.settings or twin.settings else "other settings"
+            raise StudyError(f"algos: '{twin.record['label']}' and '{label}' need {fault}, to be two agents.")
         specs[spec.name] = spec
     return specs
 
@@ -97,7 +101,8 @@ def _resolve(agent: Agent, algorithm: type, known: dict[type, str]) -> AgentSpec
     record = files.known_agent(parent or "ppo")
     record.update(parent=parent, settings=files.as_json(agent.settings))
     if algorithm not in known:
-        record |= {"label": algorithm.__name__, "code": files.digest([algorithm.__name__, code_behind(algorithm)])}
+        code = files.digest([algorithm.__name__, UserCode(algorithm).with_constants()])
+        record |= {"label": algorithm.__name__, "code": code}
     if agent.label or agent.settings:
         changes = [f"{key}={files.label(files.brief(value))}" for key, value in record["settings"].items()]
         record |= {"label": agent.label or ", ".join([record["label"], *changes]), "is_labelled": True}

@@ -26,6 +26,7 @@ from sb3_double_dueling.study.running.envs import is_atari, modules_of
 from sb3_double_dueling.study.running.jobs import NO_SETTINGS, Job
 from sb3_double_dueling.study.running.options import Options
 from sb3_double_dueling.study.running.scoring import play_randomly, uses_masks
+from sb3_double_dueling.study.running.user_code import UserCode
 from sb3_double_dueling.zoo.hyperparams import resolve_conf_file
 
 # The zoo's DQN ends its training with this epsilon, and is evaluated with it.
@@ -95,7 +96,7 @@ def _experiment(
         ]
 
     shared = next(iter(experiment.references.values()))
-    has_masks = not is_old and any(job.settings.get("use_masking") for job in experiment.jobs)
+    has_masks = not is_old and any(job.settings.get("use_masking") for job in [shared, *experiment.jobs])
     with _refusing(shared), shared.make_env(files.task_of(shared.settings)) as env:
         has_masks |= not is_old and (env.has_wrapper_attr(METHOD) or is_in_observation(env.observation_space))
         steps = play_randomly(env, has_masks, SUCCESS_SECONDS) if options.measure == "success_rate" else ()
@@ -108,6 +109,8 @@ def _experiment(
         if is_old and agent.name in recorded["baselines"] and not options.n_timesteps:
             settings["n_timesteps"] = recorded["baselines"][agent.name]["n_timesteps"]
         experiment.jobs.append(_checked(replace(job, settings=settings)))
+    # A new agent that uses masks must not change the random play that the env was recorded with.
+    has_masks = bool(recorded.get("has_masks", has_masks))
     for setting, job in experiment.references.items():
         job = job if variants else experiment.jobs[0]
         experiment.references[setting] = replace(job, is_reference=True, device="cpu", has_masks=has_masks)
@@ -129,7 +132,8 @@ def _baseline_settings(job: Job) -> dict[str, Any]:
     if needs_masks and not job.has_masks:
         raise ValueError("the env has no action masks. Use 'ppo', or for masks in its info, set use_masking:True.")
     with job.make_env(settings) as env:
-        for adapt in [adapters.with_mask_method] * needs_masks + [adapters.fit_observations]:
+        always = [adapters.count_actions_from_zero, adapters.fit_observations]
+        for adapt in [adapters.with_mask_method] * needs_masks + always:
             if (adapted := adapt(env)) is not env:
                 settings["env_wrapper"] = [*files.as_list(settings.get("env_wrapper")), files.ADAPTERS + adapt.__name__]
             env = adapted
@@ -144,7 +148,7 @@ def _refusing(job: Job) -> Iterator[None]:
             yield
     except Exception as error:  # A user's env, wrapper or value can raise anything.
         where = f"{job.agent.name} on {job.spec.id}" + (f" with {job.setting}" if job.setting else "")
-        kind = "" if isinstance(error, ValueError | AssertionError) else f"{type(error).__name__}: "
+        kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
         raise StudyError(f"Cannot run {where}: {kind}{error}") from error
 
 
@@ -162,14 +166,15 @@ def _checked(job: Job, config: str = NO_SETTINGS) -> Job:
             check_reset(observations, model.observation_space, model.get_vec_normalize_env(), 0)
         masks = {}
         if uses_masks(model):
-            masks["action_masks"] = MaskReader(model.env, actions_for(model.action_space), observations).current
+            masks["action_masks"] = MaskReader(model.env, actions_for(model.action_space), observations).current.copy()
         model.env.step(model.predict(observations, deterministic=True, **masks)[0])
         n_transitions = min(getattr(model, "buffer_size", 0), manager.n_timesteps)
         # The variants keep each frame of a stack once; SB3 keeps each observation twice.
         copies = 1.1 / manager.frame_stack if manager.frame_stack and job.agent.is_variant else 2
         n_bytes = WORKER_BYTES + int(n_transitions * (copies * _observation_bytes(model.observation_space) + 64))
     packages = dict.fromkeys([*job.gym_packages, *modules_of([job.spec.entry_point, job.agent.algorithm])])
-    return replace(job, settings=settings, device=str(model.device), n_bytes=n_bytes, gym_packages=list(packages))
+    job = replace(job, settings=settings, device=str(model.device), n_bytes=n_bytes, gym_packages=list(packages))
+    return replace(job, code=files.digest(UserCode(manager._hyperparams).with_constants()))
 
 
 def _observation_bytes(space: Any) -> int:

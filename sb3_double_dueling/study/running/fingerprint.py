@@ -23,7 +23,7 @@ from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError, as_json, digest
 from sb3_double_dueling.study.running.jobs import Job
 from sb3_double_dueling.study.running.scoring import play_randomly, seeded
-from sb3_double_dueling.study.running.user_code import code_behind
+from sb3_double_dueling.study.running.user_code import UserCode
 
 # A rollout ends at whichever comes first.
 ROLLOUT_STEPS, ROLLOUT_SECONDS = 1024, 1.0
@@ -65,7 +65,7 @@ def check_tasks(jobs: Iterable[Job], folder: Path, started: list[str]) -> tuple[
 
 def _agreed(first: Fingerprint, second: Fingerprint) -> Fingerprint:
     """What two rollouts share. The rest is chance that the env's seed does not decide."""
-    return {part: [a for a, b in zip(first[part], second[part], strict=False) if a == b] for part in first}
+    return {part: [a for a, b in zip(first[part], second.get(part, []), strict=False) if a == b] for part in first}
 
 
 def _differences(old: Fingerprint, new: Fingerprint) -> list[str]:
@@ -82,11 +82,13 @@ def _fingerprint(job: Job) -> Fingerprint:
     ]
     classes = [get_class_by_name(name) if isinstance(name, str) else name for name in wrappers]
     with seeded(0), redirect_stdout(StringIO()), job.make_env(task) as env:
-        described = {
+        code = UserCode([creator, type(env.unwrapped), classes, registered, task])
+        # Each variable is a part of its own, so that one which counts steps is left out alone.
+        described = {f"variable `{name}`": texts for name, texts in code.variables.items()} | {
             "time limit": task["env_kwargs"].get("max_episode_steps") or spec.max_episode_steps,
             "registered arguments": [registered, spec.additional_wrappers],
             "spaces": [files.label(env.observation_space), str(env.action_space)],
-            _CODE: code_behind([creator, type(env.unwrapped), classes, registered, task]),
+            _CODE: code.texts,
         }
         played = _rollout(env, job.has_masks)
     return {part: [digest(as_json(value))] for part, value in described.items()} | played

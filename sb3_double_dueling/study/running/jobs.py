@@ -33,6 +33,7 @@ class Job:
     :param is_reference: Whether to score the policies that do not learn, instead of training
     :param has_masks: Whether the env says which actions are legal
     :param n_bytes: About how much memory the run needs
+    :param code: A digest of the user's code that the settings name, such as a network
     """
 
     spec: EnvSpec
@@ -51,6 +52,7 @@ class Job:
     is_reference: bool = False
     has_masks: bool = False
     n_bytes: int = 0
+    code: str = ""
 
     @property
     def env_name(self) -> str:

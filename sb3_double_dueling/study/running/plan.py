@@ -1,6 +1,7 @@
 """Laying a study's runs out in its folder, after those that it already holds. Nothing is written here."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -31,10 +32,12 @@ def make_plan(options: Options, experiments: list[Experiment], folder: Path) -> 
     study = _describe(options, experiments)
     if (folder / files.STUDY).exists():
         study = _merged(files.read_study(folder), study, folder)
+        _check_code(study, experiments, folder)
     is_variant = [agent["is_variant"] for agent in study["agents"].values()]
-    if not any(is_variant) and (options.sweep or options.hyperparams or options.conf_file != "default"):
+    for_variants = options.hyperparams.keys() - {*files.TASK_KEYS, "use_masking"}
+    if not any(is_variant) and (options.sweep or for_variants or options.conf_file != "default"):
         raise StudyError(
-            "Baselines use the zoo's own settings, so sweep, hyperparams and conf_file would do nothing. "
+            "Baselines use the zoo's own settings, so this sweep, hyperparams or conf_file would do nothing. "
             "vanilla_dqn is the DQN that takes them. To change a baseline's, use Agent(...) or --agent."
         )
     for env in () if all(is_variant) else study["envs"].values():
@@ -60,10 +63,28 @@ def make_plan(options: Options, experiments: list[Experiment], folder: Path) -> 
         name = Path(parent, algo, f"{job.env_name}_{study['seeds'].index(seed) + 1}").as_posix()
         jobs[name] = replace(job, seed=seed)
         runs[name] = {"env": job.spec.id, "setting": job.setting, "algo": algo, "seed": seed, "folder": name}
+        runs[name]["code"] = job.code
     study["runs"] = list(runs.values())
     for name in jobs:
         files.check_run_is_ours(folder / name)
     return Plan(study, jobs)
+
+
+def _check_code(study: dict[str, Any], experiments: list[Experiment], folder: Path) -> None:
+    """Refuse a network, or other code in the settings, that has been edited since a run learned with it."""
+
+    def owner(algo: str) -> str:
+        agent = study["agents"][algo]
+        return "the variants" if agent["is_variant"] and not agent["settings"] else agent["label"]
+
+    codes = {(job.spec.id, job.setting, owner(job.agent.name)): job.code for each in experiments for job in each.jobs}
+    for run in study["runs"]:
+        code = codes.get((run["env"], run["setting"], owner(run["algo"])))
+        if code and run.get("code", code) != code and files.read_record(folder / run["folder"]).get("progress"):
+            raise StudyError(
+                f"Your code in the settings of {owner(run['algo'])}, such as a network's class, has changed since "
+                f"the runs in {folder} used it. Use another --out."
+            )
 
 
 def _tasks(env: dict[str, Any]) -> list[dict[str, Any]]:
@@ -144,6 +165,9 @@ def _merged(old: dict[str, Any], new: dict[str, Any], folder: Path) -> dict[str,
         headline = f"{folder} holds a study with other settings. Use another --out, or match them:"
         raise StudyError("\n".join([headline, *differences]))
     kept = {"seeds": old["seeds"], "runs": old["runs"], "envs": envs, "agents": old["agents"] | new["agents"]}
+    for label, count in Counter(agent["label"] for agent in kept["agents"].values()).items():
+        if count > 1:
+            raise StudyError(f"{folder} already has another agent with the label '{label}'. Give this one its own.")
     return (old if had_variants else new) | kept
 
 

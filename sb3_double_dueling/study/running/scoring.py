@@ -195,7 +195,7 @@ class _PlayedBy(VecEnvWrapper):
         return self._observations
 
     def step_async(self, _: np.ndarray) -> None:
-        masks = {} if self._masks is None else {"action_masks": self._masks.current}
+        masks = {} if self._masks is None else {"action_masks": self._masks.current.copy()}
         if isinstance(self._player, int):
             actions = np.array([self._player])
         else:
