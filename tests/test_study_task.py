@@ -182,7 +182,9 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 class Rules:
     fine: float
 
-prize, TABLE, prices, rules, walls, gain = 10, np.array([20]), pd.DataFrame([[30, "a"]]), Rules(40), {"a", "z"}, 60
+prize, TABLE, rules, walls, gain = 10, np.array([20]), Rules(40), {"a", "z"}, 60
+prices = pd.DataFrame([[30, "a", pd.Timestamp(0), [1]]])
+rules.itself = [rules]
 n_steps, visits = 0, []
 
 class Rare(study_envs.Guess):

@@ -12,7 +12,6 @@ import yaml
 from sb3_double_dueling.algorithms.variants import BASELINES, VARIANTS
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError
-from sb3_double_dueling.study.running.user_code import UserCode
 
 _FOLDERS = ("random", "figures")
 
@@ -97,6 +96,8 @@ def _load(algorithm: Any) -> type:
 
 
 def _resolve(agent: Agent, algorithm: type, known: dict[type, str]) -> AgentSpec:
+    from sb3_double_dueling.study.running.user_code import UserCode
+
     parent = next((known[base] for base in algorithm.__mro__ if base in known), None)
     record = files.known_agent(parent or "ppo")
     record.update(parent=parent, settings=files.as_json(agent.settings))

@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+import pandas as pd
 
 _NOT_PLAYED = ("render", "close", "metadata")
 
@@ -36,6 +37,7 @@ class UserCode:
 
         Finder(io.BytesIO()).dump(value)
         self._seen: set[Any] = set()
+        self._containers: dict[int, Any] = {}
         self._named: list[tuple[str, Any]] = []
         self._assigned: set[str] = set()
         self.texts = list(self._read(found))
@@ -52,6 +54,10 @@ class UserCode:
         return self.texts + [text for name, texts in self.variables.items() if name not in changing for text in texts]
 
     def _read(self, item: Any) -> Iterator[str]:
+        if isinstance(item, list | dict | SimpleNamespace) or dataclasses.is_dataclass(type(item)):
+            if id(item) in self._containers:  # Data can refer back to itself.
+                return
+            self._containers[id(item)] = item
         if isinstance(item, int | float | str | bytes | np.generic | PurePath | range | None):
             yield repr(item)
         elif isinstance(item, tuple | list | dict):
@@ -63,11 +69,11 @@ class UserCode:
             yield from self._read((item.co_code, item.co_names, item.co_consts))
         elif isinstance(item, type | FunctionType):
             yield from self._read_callable(item)
-        elif isinstance(item, np.ndarray) or hasattr(type(item), "to_numpy"):
-            array = np.asarray(item)
-            yield from self._read(array.tolist() if array.dtype == object else hashlib.sha256(array.tobytes()).digest())
-        elif (dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace)) and id(item) not in self._seen:
-            self._seen.add(id(item))
+        elif isinstance(item, pd.DataFrame | pd.Series):
+            yield from self._read([column.to_numpy() for _, column in pd.DataFrame(item).items()])
+        elif isinstance(item, np.ndarray):
+            yield from self._read(item.tolist() if item.dtype == object else hashlib.sha256(item.tobytes()).digest())
+        elif id(item) in self._containers:
             yield from self._read(getattr(item, "__dict__", None))
 
     def _read_callable(self, item: type | FunctionType) -> Iterator[str]:
