@@ -134,7 +134,7 @@ class Learner:
                 with noise_from(noise, self._policy, also_target=True):
                     return self._call(compute_target, self._with_bonus(batch, munchausen) if munchausen else batch)
             except OutOfRange as needed:
-                widen(self._policy, needed.low, needed.high)
+                widen(self._policy, needed.low, needed.high, batch.observations)
                 self.choose_engine()
 
     def _with_bonus(self, batch: Batch, munchausen: Munchausen) -> Batch:

@@ -1,15 +1,18 @@
 """Widening a categorical network's range of returns, so that it keeps the distributions that it has learned."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch as th
+import torch.nn.functional as F
+
+from sb3_double_dueling.common.arrays import map_observations
 
 #: Room beyond the returns that were seen, as a share of the range, so that widening is rare.
 _MARGIN = 0.25
-#: How far the logits of new atoms begin below those of the old range's end.
-_UNLIKELY = 8.0
+_RIDGE, _MOST_ROWS = 0.01, 256
 
 
 def keep_with_weights(network: Any) -> None:
@@ -24,8 +27,12 @@ def _follow_buffer(network: Any, *_: Any) -> None:
 
 
 @th.no_grad()
-def widen(policy: Any, low: float, high: float) -> None:
-    """Cover these returns too, in both networks. Each new atom takes over the weights of the nearest old one."""
+def widen(policy: Any, low: float, high: float, observations: Any) -> None:
+    """Cover these returns too, in both networks. Each new atom takes over the weights of the nearest old one.
+
+    :param observations: a typical batch
+    """
+    policy.set_training_mode(False)
     head = policy.q_net.output_head
     old_low, old_high = head.value_range
     margin = _MARGIN * (max(high, old_high) - min(low, old_low))
@@ -41,6 +48,23 @@ def widen(policy: Any, low: float, high: float) -> None:
                 if th.is_tensor(tensor) and tensor.shape == parameter.shape:
                     by_atom = tensor.view(-1, head.n_atoms, *tensor.shape[1:])
                     by_atom.copy_(by_atom[:, nearest])
-        layers[0].bias.view(-1, head.n_atoms)[:, is_new] -= _UNLIKELY
+        # The atoms beyond the old range begin as likely, together, as its end.
+        step = math.log(max(is_new.sum(), 1)) * _unit_step(layers[0], network, observations)
+        layers[0].weight.view(-1, head.n_atoms, len(step) - 1)[:, is_new] -= step[:-1]
+        layers[0].bias.view(-1, head.n_atoms)[:, is_new] -= step[-1]
         network.value_range.copy_(th.tensor(ends))
         _follow_buffer(network)
+
+
+def _unit_step(layer: Any, network: Any, observations: Any) -> th.Tensor:
+    """The least weights and bias that add about 1 to a layer's output for each observation, by ridge regression.
+
+    A step in the bias alone is too large for an optimizer to unlearn, and keeps pulling Q towards the old range.
+    """
+    seen: list[th.Tensor] = []
+    with layer.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+        network(map_observations(lambda part: th.as_tensor(part[:_MOST_ROWS]).clone(), observations))
+    rows = F.pad(seen[0].cpu().double(), (0, 1), value=1)
+    ridge = _RIDGE * len(rows) + 1e-9 * rows.square().sum()  # large features would round the first term away
+    products = rows @ rows.T + ridge * th.eye(len(rows))
+    return th.linalg.solve(products, rows).sum(0).to(layer.bias)
