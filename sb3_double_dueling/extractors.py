@@ -42,7 +42,25 @@ def small_images(space: spaces.Space, normalized_image: bool = False) -> list[st
     return [key for key, part in parts if is_small_grid(part) and is_image_space(part, False, normalized_image)]
 
 
-class SmallCNN(BaseFeaturesExtractor):
+class _GridCNN(BaseFeaturesExtractor):
+    """Convolutions and a dense layer, on three axes with the channels first or last."""
+
+    cnn: nn.Sequential
+    linear: nn.Sequential
+
+    def __init__(self, space: Any, features_dim: int, channels_last: bool | None) -> None:
+        if not grid_sides(space):
+            name = type(self).__name__
+            raise ValueError(f"{name} needs a Box of three axes, with channels first or last, not {space}.")
+        super().__init__(space, features_dim)
+        self.channels_last = _has_channels_last(space.shape) if channels_last is None else channels_last
+        self._channels_and_sides = (space.shape[2], *space.shape[:2]) if self.channels_last else space.shape
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.linear(self.cnn(observations.permute(0, 3, 1, 2) if self.channels_last else observations))
+
+
+class SmallCNN(_GridCNN):
     """Padded 3x3 convolutions and a dense layer, for images and boards from 1x1 to about 35x35, of any dtype.
 
     The first convolution has 16 filters. Those that follow have 32, and halve the sides down to 49 cells or fewer.
@@ -59,14 +77,8 @@ class SmallCNN(BaseFeaturesExtractor):
         channels_last: bool | None = None,
         normalized_image: bool = False,
     ) -> None:
-        if not grid_sides(observation_space):
-            raise ValueError(
-                f"SmallCNN needs a Box of three axes, with channels first or last, not {observation_space}."
-            )
-        super().__init__(observation_space, features_dim)
-        shape = observation_space.shape
-        self.channels_last = _has_channels_last(shape) if channels_last is None else channels_last
-        channels, *sides = (shape[2], *shape[:2]) if self.channels_last else shape
+        super().__init__(observation_space, features_dim, channels_last)
+        channels, *sides = self._channels_and_sides
         layers, channels = [nn.Conv2d(channels, 16, 3, padding=1), nn.ReLU()], 16
         while channels == 16 or math.prod(sides) > _MAX_CELLS:
             stride = 2 if math.prod(sides) > _MAX_CELLS else 1
@@ -74,9 +86,6 @@ class SmallCNN(BaseFeaturesExtractor):
             channels, sides = 32, [math.ceil(side / stride) for side in sides]
         self.cnn = nn.Sequential(*layers, nn.Flatten())
         self.linear = nn.Sequential(nn.Linear(channels * math.prod(sides), features_dim), nn.ReLU())
-
-    def forward(self, observations: th.Tensor) -> th.Tensor:
-        return self.linear(self.cnn(observations.permute(0, 3, 1, 2) if self.channels_last else observations))
 
 
 class _ResidualBlock(nn.Module):
@@ -88,31 +97,34 @@ class _ResidualBlock(nn.Module):
         return images + self.second(self.first(images.relu()).relu())
 
 
-class ImpalaCNN(BaseFeaturesExtractor):
-    """The residual network of IMPALA (Espeholt et al. 2018), for images with their channels first.
+class ImpalaCNN(_GridCNN):
+    """The residual network of IMPALA (Espeholt et al. 2018), for images and boards.
 
     It has three stages of 16, 32 and 32 filters. Each is a convolution, a max-pooling that halves the sides, and two
     residual blocks. A dense layer follows.
 
     :param features_dim: the width of the dense layer
     :param width: multiplies the number of filters
+    :param channels_last: whether the channels are the last axis; by default the shape decides
     :param normalized_image: SB3 passes it to switch off checks that are not made here
     """
 
-    def __init__(self, observation_space: Any, features_dim: int = 256, width: int = 1, normalized_image: bool = False):
-        if not grid_sides(observation_space) or _has_channels_last(observation_space.shape):
-            raise ValueError(f"ImpalaCNN needs a Box of three axes, with channels first, not {observation_space}.")
-        super().__init__(observation_space, features_dim)
-        width, layers, (channels, *sides) = as_count("width", width), [], observation_space.shape
+    def __init__(
+        self,
+        observation_space: Any,
+        features_dim: int = 256,
+        width: int = 1,
+        channels_last: bool | None = None,
+        normalized_image: bool = False,
+    ) -> None:
+        super().__init__(observation_space, features_dim, channels_last)
+        width, layers, (channels, *sides) = as_count("width", width), [], self._channels_and_sides
         for filters in (16 * width, 32 * width, 32 * width):
             layers += [nn.Conv2d(channels, filters, 3, padding=1), nn.MaxPool2d(3, 2, 1)]
             layers += [_ResidualBlock(filters), _ResidualBlock(filters)]
             channels, sides = filters, [math.ceil(side / 2) for side in sides]
         self.cnn = nn.Sequential(*layers, nn.ReLU(), nn.Flatten())
         self.linear = nn.Sequential(nn.Linear(channels * math.prod(sides), features_dim), nn.ReLU())
-
-    def forward(self, observations: th.Tensor) -> th.Tensor:
-        return self.linear(self.cnn(observations))
 
 
 class SmallImageCombinedExtractor(CombinedExtractor):

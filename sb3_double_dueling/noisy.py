@@ -1,8 +1,10 @@
 """Noisy layers with factorized Gaussian noise (Fortunato et al. 2018)."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch as th
@@ -11,6 +13,7 @@ from torch import nn
 
 _INITIAL_SIGMA = 0.5
 _NO_NOISE = nullcontext()
+_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # not on the network, which must pickle
 
 
 class Noise(nn.Module):
@@ -26,24 +29,31 @@ class Noise(nn.Module):
         self.register_buffer("values", th.zeros(size), persistent=False)
 
 
+def lock_of(network: nn.Module) -> AbstractContextManager:
+    """Held while the network predicts or has noise, so that no thread gets another's."""
+    return _LOCKS.get(network) or _LOCKS.setdefault(network, threading.RLock())
+
+
 def noise_from(stream: np.random.Generator | None, policy: Any, also_target: bool = False) -> AbstractContextManager:
     """Meanwhile the online network has one fresh sample of noise, unless the stream is None."""
     if stream is None:
         return _NO_NOISE
     networks = [policy.q_net, policy.q_net_target] if also_target else [policy.q_net]
-    return _drawn(stream, [network.noise.values for network in networks])
+    return _drawn(stream, networks)
 
 
 @contextmanager
-def _drawn(stream: np.random.Generator, buffers: list[th.Tensor]) -> Iterator[None]:
-    try:
-        for values in buffers:
-            normal = stream.standard_normal(values.numel(), np.float32)
-            values.copy_(th.from_numpy(np.copysign(np.sqrt(np.abs(normal)), normal)))
-        yield
-    finally:
-        for values in buffers:
-            values.zero_()
+def _drawn(stream: np.random.Generator, networks: list[Any]) -> Iterator[None]:
+    buffers = [network.noise.values for network in networks]
+    with lock_of(networks[0]):
+        try:
+            for values in buffers:
+                normal = stream.standard_normal(values.numel(), np.float32)
+                values.copy_(th.from_numpy(np.copysign(np.sqrt(np.abs(normal)), normal)))
+            yield
+        finally:
+            for values in buffers:
+                values.zero_()
 
 
 class NoisyLinear(nn.Linear):

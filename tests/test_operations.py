@@ -68,6 +68,8 @@ ANY_RANK = {
         nn.Tanh(), nn.Sigmoid(), nn.GELU(), nn.GELU("tanh"), nn.Softplus(2, 3), nn.Softsign()
     ),
     "settings": lambda s, pick: pick(nn.LeakyReLU(0.3), nn.ELU(0.5), nn.Dropout(0), nn.Identity()),
+    "prelu": lambda s, pick: nn.Sequential(nn.PReLU(pick(1, s[0])), Apply(lambda x: x + F.hardsigmoid(4 * x))),
+    "numpy's names": lambda s, pick: Apply(lambda x: th.hstack([x, x.mean(axis=1, keepdims=True)])),
     "linear": lambda s, pick: nn.Linear(s[-1], pick(1, 5, 16, 33, 70), bias=pick(True, False)),
     "matrix": lambda s, pick: Apply(lambda x, w: x @ w / 4, parameter(s[-1], pick(3, 40))),
     "residual": lambda s, pick: Apply(lambda x, f: x + f(F.relu(x)), nn.Linear(s[-1], s[-1])),
@@ -115,11 +117,16 @@ def pooling(s, pick):
 
 SPATIAL = {"convolution": convolution, "pooling": pooling, "flatten": lambda s, pick: nn.Flatten(pick(1, 2))}
 LAYERS = {
-    VECTORS: ANY_RANK | {"unflatten": lambda s, pick: Apply(lambda x: x.view(x.shape[0], 1, -1))},
+    VECTORS: ANY_RANK
+    | {
+        "unflatten": lambda s, pick: Apply(lambda x: x.view(x.shape[0], 1, -1)),
+        "max": lambda s, pick: Apply(lambda x: x - x.max(-1, keepdim=True).values),
+    },
     SEQUENCES: ANY_RANK
     | SPATIAL
     | {
         "attention": lambda s, pick: Apply(attend, nn.Linear(s[1], 20), nn.Linear(s[1], 20)),
+        "max": lambda s, pick: Apply(lambda x, d, keep: x.max(d, keep)[0], pick(1, 2, -1), pick(False, True)),
         "shared matrix": lambda s, pick: Apply(lambda x, w: w @ x, parameter(4, s[0])),
         "fused attention": lambda s, pick: Apply(lambda x: F.scaled_dot_product_attention(x, x.tanh(), x)),
         "transformer": lambda s, pick: nn.Sequential(
@@ -216,7 +223,7 @@ CASES = [
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(("rank", "name"), CASES)
 def test_each_layer_after_one_that_learns(rank, name):
-    for seed in range({"convolution": 12, "pooling": 16, "activation": 10, "smooth": 6}.get(name, 1)):
+    for seed in range({"convolution": 12, "pooling": 16, "activation": 10, "smooth": 6, "max": 6}.get(name, 1)):
         pick = seeded_pick(seed + rank)
         space, before = pick(*SPACES[rank]), "convolution" if rank == IMAGES else "linear"
         assert_agrees_with_autograd(policy_of(space, build(space, [before, name], pick)), pick(1, 6, 19), pick(1, 2, 3))
@@ -248,7 +255,7 @@ def test_strided_convolutions_on_frames(kernel, threads):
 @pytest.mark.parametrize("padding", [None, 2])
 def test_embeddings_in_a_dict(dtype, padding):
     def forward(x, embedding, convolution):
-        cells = embedding(x["grid"].long() + th.tensor([0, 5, 0])).permute(0, 3, 1, 2)
+        cells = embedding(x["grid"].int() + th.tensor([0, 5, 0])).permute(0, 3, 1, 2)
         kinds = F.one_hot(x["grid"][:, 0, 0].to(th.int64), 5).float()
         return th.cat([convolution(cells).flatten(1), kinds, x["vector"]], dim=-1)
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import gymnasium as gym
 import numpy as np
@@ -25,7 +26,7 @@ from sb3_double_dueling import (
     VanillaDQN,
     load_checkpoint,
 )
-from sb3_double_dueling.noisy import NoisyLinear
+from sb3_double_dueling.noisy import NoisyLinear, noise_from
 
 STATES = np.random.default_rng(0).uniform(-1, 1, (200, 5)).astype(np.float32)
 
@@ -68,6 +69,16 @@ def test_noise_explores_in_place_of_epsilon_and_deterministic_uses_the_means(eng
     np.testing.assert_allclose(model.predict_q(STATES), plain.predict_q(STATES), atol=1e-6)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_no_thread_gets_the_noise_of_another(engine):
+    model = small(RainbowDQN, engine=engine)
+    state = model.env.reset()
+    expected = model.predict_q(state)
+    with ThreadPoolExecutor() as pool, noise_from(np.random.default_rng(0), model.policy):
+        wait([other := pool.submit(model.predict_q, state)], 0.1)
+    np.testing.assert_array_equal(other.result(), expected)
+
+
 def test_evaluation_and_torchs_generator_leave_the_noise_alone():
     def meddle(model):
         model.predict(STATES), th.rand(1), np.random.rand()
@@ -101,6 +112,12 @@ def test_impala_has_fifteen_convolutions_and_a_width():
     assert [m.out_channels for m in convolutions] == [32] * 5 + [64] * 10
     with pytest.raises(ValueError, match="width"):
         ImpalaCNN(IMAGE, width=0)
+
+
+@pytest.mark.parametrize(("shape", "last", "channels"), [((10, 10, 4), None, 4), ((12, 6, 7), False, 12)])
+def test_impala_takes_a_board_with_its_channels_at_either_end(shape, last, channels):
+    network = ImpalaCNN(spaces.Box(0, 1, shape), channels_last=last)
+    assert network.cnn[0].in_channels == channels and network(th.zeros(2, *shape)).shape == (2, 256)
 
 
 class MaskedEnv(NoiseEnv):

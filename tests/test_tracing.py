@@ -1,12 +1,17 @@
 """A network's Python may do anything. The dense engine follows it, or leaves it to torch and says why."""
 
 import random
+from argparse import Namespace
+from collections import UserDict
+from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch as th
 import torch.nn.functional as F
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 from toys import Each, small, weights
 
@@ -14,10 +19,15 @@ from sb3_double_dueling import DoubleDQN
 
 STATES = np.random.default_rng(0).uniform(-1, 1, (9, 5)).astype(np.float32)
 FACTOR, SETTINGS = 1.0, {"factors": [1.0]}
+DEFAULTS = Namespace(factor=1.0)
 
 
 class Config:
     factor = 1.0
+
+
+class Table(dict):
+    pass
 
 
 def model_with(forward, **options):
@@ -61,6 +71,11 @@ def assigning(name, value, owner=lambda extractor: extractor):
     return lambda extractor: setattr(owner(extractor), name, value)
 
 
+def holding(holder, read=lambda holder: holder.factor, change=assigning("factor", 3.0)):  # noqa: B008
+    holder.factor = 1.0
+    return lambda self, x: self.layer(x) * read(holder), lambda _: change(holder)
+
+
 #: A forward method, and a change that alters what it computes.
 CHANGES = {
     "attribute": (lambda self, x: self.layer(x) * self.factor, assigning("factor", 3.0)),
@@ -75,6 +90,12 @@ CHANGES = {
     "global": (lambda self, x: self.layer(x) * FACTOR, lambda _: globals().update(FACTOR=FACTOR + 2)),
     "nested list": (lambda self, x: self.layer(x) * sum(SETTINGS["factors"]), lambda _: SETTINGS["factors"].append(2)),
     "closure": with_closure(),
+    "namespace": holding(SimpleNamespace()),
+    "command line": holding(Namespace(), lambda options: 1 + (options == DEFAULTS)),
+    "attribute of a dict": holding(Table()),
+    "attribute of a function": holding(lambda: None),
+    "UserDict": holding(UserDict(a=1), lambda table: table["a"], lambda table: table.update(a=3)),
+    "schedule": holding(LinearSchedule(1, 0, 1), lambda schedule: schedule(0.5), assigning("start", 3.0)),
     "array": (lambda self, x: self.layer(x) * th.as_tensor(self.array), lambda e: e.array.fill(3)),
     "tensor": (lambda self, x: self.layer(x) * self.tensor, lambda e: e.tensor.fill_(3)),
     "buffer": (lambda self, x: self.layer(x) * self.scales, lambda e: e.scales.data.fill_(3)),
@@ -99,6 +120,13 @@ def test_a_network_may_differ_between_acting_and_learning():
 
     dense, reference = (model_with(forward, engine=engine).learn(40) for engine in ("dense", "torch"))
     np.testing.assert_allclose(weights(dense), weights(reference), atol=1e-5)
+
+
+def test_a_batch_is_not_padded_for_a_network_that_attends_across_it():
+    attention = nn.MultiheadAttention(5, 1).requires_grad_(False)
+    model = model_with(lambda self, x: attention(*[x[:, None]] * 3, need_weights=False)[0][:, 0], engine="dense")
+    states = np.random.default_rng(0).uniform(-1, 1, (37, 5)).astype(np.float32)
+    np.testing.assert_allclose(model.predict_q(states), model.q_net(th.tensor(states)).detach(), atol=1e-6)
 
 
 def test_a_factor_that_a_callback_anneals_ends_up_on_torch():
@@ -138,6 +166,13 @@ def through_a_view(self, x):
     return y
 
 
+def catching(self, x):
+    with suppress(Exception):
+        x = x / x.std()
+    return self.layer(x)
+
+
+NORM, LSTM = nn.BatchNorm1d(5).eval(), nn.LSTM(5, 5)
 #: By a word that the reason must have.
 REFUSALS = {
     "cumsum": lambda self, x: self.layer(x).cumsum(1),
@@ -150,6 +185,9 @@ REFUSALS = {
     "rand": lambda self, x: self.layer(x) * np.random.rand(),
     "Reverse": lambda self, x: Reverse.apply(self.layer(x)),
     "getattr": lambda self, x: self.layer(x) * getattr(self, "factor", 1),
+    "std": catching,
+    "BatchNorm1d": lambda self, x: NORM(self.layer(x)),
+    "LSTM": lambda self, x: LSTM(self.layer(x))[0],
     "assignment": counting,
     "own state": remembering,
     "in place": through_a_view,

@@ -14,6 +14,7 @@ from sb3_double_dueling.common.arrays import copy_observations, map_observations
 from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.base import Engine
 from sb3_double_dueling.networks import NatureConvolutions, head_of, outputs_of
+from sb3_double_dueling.noisy import lock_of
 
 _KNOWN_NETWORKS = (DQNPolicy.__module__, NatureConvolutions.__module__)
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -68,7 +69,8 @@ class TorchEngine(Engine):
 
     def predict(self, observations: Any) -> np.ndarray:
         # A copy, as in SB3: the caller's array may be a reversed or read-only view.
-        return self.to_numpy(self.online(obs_as_tensor(copy_observations(observations), self._device)))
+        with lock_of(self._policy.q_net):
+            return self.to_numpy(self.online(obs_as_tensor(copy_observations(observations), self._device)))
 
     def online(self, observations: Any) -> th.Tensor:
         self._set_training_mode(False)

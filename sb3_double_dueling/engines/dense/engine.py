@@ -1,6 +1,5 @@
 """The dense engine: compiled passes that work in place on the memory of the torch parameters and optimizer."""
 
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from sb3_double_dueling.engines.base import Engine, Unsupported, require
 from sb3_double_dueling.engines.dense.trace import Trace, trace
 from sb3_double_dueling.engines.dense.watch import NetworkWatch, Watch
 from sb3_double_dueling.engines.torch_engine import TorchEngine
+from sb3_double_dueling.noisy import lock_of
 
 #: Larger batches are predicted in pieces, so that the activations that are kept stay small.
 _PIECE_MULTIPLICATIONS = 500_000_000
@@ -59,7 +59,7 @@ class DenseEngine(Engine):
         self._passes: dict[Any, Any] = {}
         self._learning_pass: Any = None
         self._torch = TorchEngine(policy, "fp32", "")
-        self._lock = threading.Lock()  # passes reuse their arrays, and `predict` may be called from any thread
+        self._lock = lock_of(self._online)  # passes reuse their arrays, and `predict` may be called from any thread
 
     def _watch_optimizer(self, watch: Watch) -> None:
         optimizer, parameters = self._optimizer, list(self._online.parameters())
@@ -96,6 +96,8 @@ class DenseEngine(Engine):
         self._piece = max(1, min(_MAX_PIECE, _PIECE_MULTIPLICATIONS // self._multiplications))
         shapes = [node.tensor.shape for call in traced.calls for node in call.outputs if node.from_observations]
         self._keeps_samples_apart = all(shape and shape[0] % _TRIAL == 0 for shape in shapes)
+        # Without `batch_first`, it attends across the batch.
+        self._keeps_samples_apart &= all(call.name != "multi_head_attention_forward" for call in traced.calls)
 
     def _trace(self, network: nn.Module, observations: Any, learning: bool = False) -> Trace:
         watch = self._acting if network is self._online else self._learning

@@ -141,13 +141,15 @@ class Graph:
         for node, value in zip(call.outputs, results if isinstance(results, list) else [results], strict=False):
             # Other dtypes round or overflow in their own ways, so they may only be looked at.
             dtype, moves = node.tensor.dtype, function.__module__.endswith(".layout")
-            require(dtype in (th.float32, th.int64) or moves, f"{call.name} in {dtype}")
+            require(dtype in (th.float32, th.int64, th.int32) or moves, f"{call.name} in {dtype}")
             require(value.shape == node.tensor.shape, f"this use of {call.name}")
             value.learns &= node.learns
             # Past a `detach`, sharing a storage would share its gradient too.
             is_detached = not node.learns and any(each.learns for each in call.inputs)
             value.is_disposable &= node.n_uses == 1 and len(call.outputs) == 1 and not is_detached
-            if dtype == th.int64 or (self.unrounded.issuperset(call.inputs) and (moves or call.name == "float")):
+            if dtype in (th.int64, th.int32) or (
+                self.unrounded.issuperset(call.inputs) and (moves or call.name == "float")
+            ):
                 self.unrounded.add(node)
             self._values[node] = value
 

@@ -17,7 +17,7 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from sb3_double_dueling.common.arrays import map_observations
-from sb3_double_dueling.engines.base import require
+from sb3_double_dueling.engines.base import Unsupported, require
 from sb3_double_dueling.networks import outputs_of
 
 #: These tell Python nothing that could change from one batch to the next.
@@ -71,6 +71,8 @@ class _Tracer(TorchFunctionMode):
         self._nodes: dict[int, Node] = {}
         self._writes: Counter[int] = Counter()
         self._networks_memory: set[int] = set()
+        #: Kept, since the network's code may catch it and go another way.
+        self.refusal: Unsupported | None = None
         self.trace = Trace(map_observations(lambda part: self._bind(Node(part, from_observations=True)), observations))
 
     def _bind(self, node: Node) -> Node:
@@ -93,7 +95,13 @@ class _Tracer(TorchFunctionMode):
         return node
 
     def __torch_function__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        keywords = keywords or {}
+        try:
+            return self._call(function, arguments, keywords or {})
+        except Unsupported as refusal:
+            self.refusal = refusal
+            raise
+
+    def _call(self, function: Any, arguments: Any, keywords: Any) -> Any:
         full_name = (function.__self__ if function.__name__ == "__get__" else function).__name__
         name = full_name.strip("_")
         if name in _QUERIES:
@@ -144,6 +152,8 @@ def trace(
         given = map_observations(lambda part: th.from_numpy(np.array(part, order="C")), observations)
         with (tracer := _Tracer(given, names, tensors)):
             outputs = outputs_of(network, given)
+    if tracer.refusal:
+        raise tracer.refusal
     result, needed = tracer.trace, []
     require(isinstance(outputs, th.Tensor), "outputs that are not a tensor")
     result.output = tracer.read(outputs)

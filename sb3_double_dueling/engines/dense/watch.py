@@ -6,10 +6,11 @@ network is read for the names that it uses, and whatever those names lead to is 
 
 import dis
 import inspect
+from argparse import Namespace
 from collections.abc import Callable
 from enum import Enum
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,10 @@ from sb3_double_dueling.engines.torch_engine import hook_tables
 #: What these do depends only on what they are given.
 _LIBRARIES = {"torch", "stable_baselines3", "sb3_double_dueling", "gymnasium", "numpy"}
 _LIBRARIES |= {"builtins", "abc", "collections", "functools", "itertools", "math", "_operator", "_functools", "typing"}
+#: Objects of these work from their attributes when they are called or indexed, as a schedule or a ``UserDict`` does.
+_WITH_SETTINGS = ("stable_baselines3.common.utils", "collections")
+_READING = ("__call__", "__getitem__", "__iter__", "__len__")
+_STATEFUL_LAYERS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.RNNBase
 _IMPURE = {"breakpoint", "delattr", "eval", "exec", "getattr", "globals", "input", "open", "print", "setattr", "vars"}
 _CHANGES_STATE = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME"}
 _UNCALLED = {"init", "new", "post_init", "init_subclass", "repr", "str", "setattr", "delattr", "getstate", "setstate"}
@@ -127,7 +132,10 @@ class NetworkWatch(Watch):
         if isinstance(thing, _CONSTANTS) or id(thing) in self._visited:
             return
         self._visited[id(thing)] = thing
-        for part in self._parts(thing):
+        parts = [*self._parts(thing)]
+        if isinstance(thing, dict | list | tuple | set) and hasattr(thing, "__dict__"):
+            parts += self._attributes(thing)
+        for part in parts:
             self._visit(part)
 
     def _parts(self, thing: Any) -> Any:
@@ -143,6 +151,9 @@ class NetworkWatch(Watch):
                 return self.entries(thing)
             case tuple() | frozenset():
                 return thing
+            case _ if type(thing) in (SimpleNamespace, Namespace):
+                self.entries(vars(thing))  # `==` reads them all, but only those that are named need to be followed
+                self._namespaces.append((vars(thing), False))
             case FunctionType():
                 return self._function(thing)
             case MethodType():
@@ -183,6 +194,7 @@ class NetworkWatch(Watch):
         require(not changes_state, f"an import, or an assignment that outlasts the call, in {function.__qualname__}")
         require(outer.isdisjoint(_IMPURE), f"{min(outer & _IMPURE, default='')}() in {function.__qualname__}")
         parts = [function.__defaults__, function.__kwdefaults__]
+        self._namespaces.append((vars(function), True))
         self.add("{}.__code__ is {}", function, function.__code__)  # a notebook's autoreload replaces it
         for cell in function.__closure__ or ():
             self.add("{}.cell_contents is {}", cell, cell.cell_contents)
@@ -196,20 +208,26 @@ class NetworkWatch(Watch):
                 self.length(table)
                 special = {name for name, value in table.items() if name[:2] == "__" and callable(value)}
                 return [*cls.__bases__, *(table[name] for name in special if name[2:-2] not in _UNCALLED)]
+            if cls.__module__ in _WITH_SETTINGS:
+                return [*cls.__bases__, *map(table.get, _READING)]
         return cls.__bases__
 
     def _object(self, thing: Any) -> list[Any]:
         owner = getattr(thing, "__self__", None)
         if callable(thing) and not isinstance(thing, nn.Module) and isinstance(owner, ModuleType | type | None):
             module = getattr(thing, "__module__", None) or getattr(thing, "__objclass__", type(thing)).__module__
-            if _is_library(module):
+            if _is_library(module) and type(thing).__module__ not in _WITH_SETTINGS:
                 return []
         if not isinstance(getattr(thing, "__dict__", None), dict) or inspect.isroutine(thing):
             raise Unsupported(f"the use of {getattr(thing, '__qualname__', type(thing).__qualname__)}")
+        return self._attributes(thing)
+
+    def _attributes(self, thing: Any) -> list[Any]:
         self.add("type({}) is {}", thing, type(thing))
         self.length(vars(thing))  # it grows when a method is replaced
         self._namespaces.append((vars(thing), True))
         if not isinstance(thing, nn.Module):
             return [type(thing)]
+        require(not isinstance(thing, _STATEFUL_LAYERS), f"the layer {type(thing).__name__}")
         require(not hasattr(thing, "_orig_mod") and thing._compiled_call_impl is None, "a module under torch.compile")
         return [type(thing), thing._modules, thing._parameters, thing._buffers]

@@ -52,7 +52,7 @@ def _result_for(graph: Graph, input: Value) -> tuple[Value, Value]:
 
 @operation("relu")
 @differentiable
-def _rectify(graph: Graph, input: Value) -> Iterator[Value]:
+def rectify(graph: Graph, input: Value) -> Iterator[Value]:
     input, out = _result_for(graph, input)
     inputs, outputs = input.storage.memory, out.storage.memory
     _over(graph, _relu, [inputs, outputs, inputs])
@@ -151,6 +151,11 @@ def _leaky_relu(x: Any, negative_slope: float = 0.01) -> Pair:
     return x * slope, slope
 
 
+@pointwise()
+def negative_part(x: Any) -> Pair:
+    return if_above(x, 0, 0, x), if_above(x, 0, 0, 1)
+
+
 @pointwise("hardtanh", "relu6")
 def _hardtanh(x: Any, min_val: float = 0.0, max_val: float = 6.0) -> Pair:
     return _clip(x, min_val, max_val), if_above(x, min_val, if_above(max_val, x, 1, 0), 0)
@@ -170,6 +175,11 @@ def _clamp_between(graph: Graph, input: Value, min: Any = None, max: Any = None)
 def _hardswish(x: Any) -> Pair:
     gate = _clip(x + 3, 0.0, 6.0) * (1 / 6)
     return x * gate, gate + if_above(3, absolute(x), x * (1 / 6), 0)
+
+
+@pointwise("hardsigmoid")
+def _hardsigmoid(x: Any) -> Pair:
+    return _clip(x + 3, 0.0, 6.0) * (1 / 6), if_above(3, absolute(x), 1 / 6, 0)
 
 
 @pointwise("elu")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch as th
 
 from sb3_double_dueling.engines.base import require
 from sb3_double_dueling.engines.dense.elementwise import multiply_add
@@ -90,6 +89,13 @@ def _pow(graph: Graph, input: Value, exponent: Operand = 2) -> Value:
     return mul(graph, input, input) if exponent == 2 else activations.square_root(graph, input)
 
 
+@operation("prelu")
+def _prelu(graph: Graph, input: Value, weight: Value) -> Value:
+    input, slopes = input.view(input.data), weight.view(weight.data.reshape(-1, *[1] * (len(input.shape) - 2)))
+    input.is_disposable = False  # it is read twice
+    return fused(graph, activations.rectify(graph, input), slopes, activations.negative_part(graph, input))
+
+
 @differentiable
 def _total(graph: Graph, input: Value, dim: Any, keepdim: bool, averages: bool) -> Iterator[Value]:
     every = range(len(input.shape))
@@ -102,13 +108,15 @@ def _total(graph: Graph, input: Value, dim: Any, keepdim: bool, averages: bool) 
 
 
 @operation("sum", "mean")
-def _sum(graph: Graph, input: Value, dim: Any = None, keepdim: bool = False, *, axis: Any = None) -> Value:
-    return _total(graph, input, dim if axis is None else axis, keepdim, graph.call.name == "mean")
+def _sum(
+    graph: Graph, input: Value, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False
+) -> Value:
+    return _total(graph, input, dim if axis is None else axis, keepdim or keepdims, graph.call.name == "mean")
 
 
-@operation("float", "long", "to", "type", "type_as", "as_tensor")
+@operation("float", "long", "int", "to", "type", "type_as", "as_tensor")
 def _cast(graph: Graph, input: Value, *arguments: Any, **keywords: Any) -> Value:
-    if graph.call.outputs[0].tensor.dtype != th.int64 or not graph.call.inputs[0].tensor.is_floating_point():
+    if graph.call.outputs[0].tensor.is_floating_point() or not graph.call.inputs[0].tensor.is_floating_point():
         return same(graph, input)
     # A computed number may round to the other side of a whole one than in torch.
     require(graph.call.inputs[0] in graph.unrounded, "a computed number as an index")

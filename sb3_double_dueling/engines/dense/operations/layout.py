@@ -85,6 +85,12 @@ def _cat(graph: Graph, tensors: list[Value], dim: int = 0, axis: int | None = No
         graph.add_gradient(part, place)
 
 
+@operation("hstack")
+def _hstack(graph: Graph, tensors: list[Value]) -> Value:
+    require(len(graph.result_shape) > 1, "hstack of vectors")
+    return _cat(graph, tensors, 1)
+
+
 @operation("stack")
 def _stack(graph: Graph, tensors: list[Value], dim: int = 0) -> Value:
     return _cat(graph, [part.view(np.expand_dims(part.data, dim)) for part in tensors], dim)

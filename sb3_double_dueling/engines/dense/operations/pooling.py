@@ -18,7 +18,7 @@ from sb3_double_dueling.engines.dense.kernels.simd import (
     load,
     store,
 )
-from sb3_double_dueling.engines.dense.operations.layout import with_innermost
+from sb3_double_dueling.engines.dense.operations.layout import reshaped, with_innermost
 from sb3_double_dueling.engines.dense.tape import ELEMENT_WORK, allocate
 
 
@@ -96,7 +96,7 @@ def _pooled(graph: Graph, input: Value, axes: list[tuple[np.ndarray, np.ndarray]
         inside = np.where(shares > 0, indices, np.take_along_axis(indices, (shares > 0).argmax(1)[:, None], 1))
         places = (places[:, None, :, None] + stride * inside[:, None, :]).reshape(len(places) * len(inside), -1)
         weights = np.kron(weights, shares)
-    out = new(graph.result_shape, (0, *range(2, 2 + len(axes)), 1))
+    out = new((*input.shape[:2], *(len(indices) for indices, _ in axes)), (0, *range(2, 2 + len(axes)), 1))
     winners = None if averages or not graph.is_learning else allocate(len(out.data), out.data[0].size)
     tables = places, weights.astype(np.float32) if averages else None, *places.shape, out.shape[1]
 
@@ -165,3 +165,14 @@ def _adaptive_pool(graph: Graph, input: Value, output_size: Any, return_indices:
         indices = starts + np.arange((ends - starts).max())
         axes.append((indices, (indices < ends) / (ends - starts)))
     return _pooled(graph, input, axes, "avg" in graph.call.name)
+
+
+@operation("max")
+def _max(graph: Graph, input: Value, dim: Any = None, keepdim: bool = False) -> list[Value]:
+    """Pooling over the whole of one axis."""
+    rank = len(input.shape)
+    require(isinstance(dim, int) and rank in (2, 3) and dim % rank, "this use of max")
+    require(not graph.call.outputs[1].n_uses, "the indices of max")
+    rows = input.view(np.atleast_3d(input.data).swapaxes(dim % rank, 2))
+    window = np.arange(rows.shape[2])[None]
+    return [reshaped(graph, _pooled(graph, rows, [(window, np.ones(window.shape))], False), graph.result_shape)]
