@@ -80,6 +80,11 @@ def test_what_is_no_env_is_refused(tmp_path, env, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_lambda_takes_a_time_limit(tmp_path):
+    result = study(tmp_path, lambda: Guess(length=9), env_kwargs={"max_episode_steps": 2})
+    assert set(episodes(result).steps) == {2}
+
+
 def test_a_changed_function_or_partial_is_another_task(tmp_path):
     for folder, first, second in [
         ("a", partial(Guess, delay=0), partial(Guess, delay=1e-9)),

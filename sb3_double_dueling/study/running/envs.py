@@ -64,7 +64,8 @@ def _find(env: Any, name: str | None, env_kwargs: Mapping[str, Any]) -> EnvSpec:
     maker, kwargs = (env.func, env.keywords) if isinstance(env, partial) and not env.args else (env, {})
     if name is None and not (name := getattr(maker, "__name__", "") * (maker is not gym.make)).isidentifier():
         try:
-            with env(**env_kwargs) as sample:
+            # The time limit is for gym.make, which does not pass it on.
+            with env(**{key: value for key, value in env_kwargs.items() if key != "max_episode_steps"}) as sample:
                 name = type(sample.unwrapped).__name__
         except Exception as error:
             raise StudyError(f"env: {env} does not make a Gymnasium env: {error!r}") from error
