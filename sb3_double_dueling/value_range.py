@@ -49,17 +49,18 @@ def widen(policy: Any, low: float, high: float, observations: Any) -> None:
                     by_atom = tensor.view(-1, head.n_atoms, *tensor.shape[1:])
                     by_atom.copy_(by_atom[:, nearest])
         # The atoms beyond the old range begin as likely, together, as its end.
-        step = math.log(max(is_new.sum(), 1)) * _unit_step(layers[0], network, observations)
-        layers[0].weight.view(-1, head.n_atoms, len(step) - 1)[:, is_new] -= step[:-1]
-        layers[0].bias.view(-1, head.n_atoms)[:, is_new] -= step[-1]
+        weights, bias = _step_by(math.log(max(is_new.sum(), 1)), layers[0], network, observations)
+        layers[0].weight.view(-1, head.n_atoms, len(weights))[:, is_new] -= weights
+        layers[0].bias.view(-1, head.n_atoms)[:, is_new] -= bias
         network.value_range.copy_(th.tensor(ends))
         _follow_buffer(network)
 
 
-def _unit_step(layer: Any, network: Any, observations: Any) -> th.Tensor:
-    """The least weights and bias that add about 1 to a layer's output for each observation, by ridge regression.
+def _step_by(size: float, layer: Any, network: Any, observations: Any) -> tuple[th.Tensor, th.Tensor]:
+    """The least weights and bias that add about this to a layer's output for each observation, by ridge regression.
 
     A step in the bias alone is too large for an optimizer to unlearn, and keeps pulling Q towards the old range.
+    One that outweighs the layer's own weights is unlearned by switching off the units before it, for good.
     """
     seen: list[th.Tensor] = []
     with layer.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
@@ -67,4 +68,6 @@ def _unit_step(layer: Any, network: Any, observations: Any) -> th.Tensor:
     rows = F.pad(seen[0].cpu().double(), (0, 1), value=1)
     ridge = _RIDGE * len(rows) + 1e-9 * rows.square().sum()  # large features would round the first term away
     products = rows @ rows.T + ridge * th.eye(len(rows))
-    return th.linalg.solve(products, rows).sum(0).to(layer.bias)
+    step = size * th.linalg.solve(products, rows).sum(0).to(layer.bias)
+    share = (0.5 * layer.weight.norm(dim=1).mean() / (step[:-1].norm() + 1e-30)).clip(max=1)
+    return share * step[:-1], share * step[-1] + (1 - share) * size

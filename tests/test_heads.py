@@ -183,15 +183,15 @@ def test_widening_keeps_the_q_values_within_two_atoms(variant, ends):
     assert max(np.abs(np.asarray(new) - old.numpy()).mean() for new, old in zip(after, before, strict=True)) < 2
 
 
-def test_a_range_that_has_widened_leaves_no_bias():
-    """Rewards are noise around 0.2, so the return is 20, give or take 8."""
+@pytest.mark.parametrize(("rewards", "n_ends"), [(np.linspace(-1.8, 2.2, 50), 0), (np.full(50, 1e9), 10)])
+def test_a_range_that_has_widened_leaves_no_bias(rewards, n_ends):
     options = {"gamma": 0.99, "learning_rate": 1e-3, "target_update_interval": 10, "batch_size": 32, "train_freq": 1}
     model = DoubleDQN("MlpPolicy", CountingEnv(), head="categorical", seed=0, **options)
     still, never = np.ones((100, 1), np.float32), np.zeros(100, bool)
-    steps = {"observations": still, "next_observations": still, "terminations": never, "truncations": never}
-    model.add_transitions(steps | {"actions": np.arange(100) % 2, "rewards": np.linspace(-1.8, 2.2, 50).repeat(2)})
+    steps = {"observations": still, "next_observations": still, "truncations": never, "rewards": rewards.repeat(2)}
+    model.add_transitions(steps | {"actions": np.arange(100) % 2, "terminations": np.arange(100) < n_ends})
     model.learn_offline(3000, conservative_weight=0)
-    np.testing.assert_allclose(model.predict_q(still[0]), 20, atol=4)
+    np.testing.assert_allclose(model.predict_q(still[0]), rewards.mean() / (1 - 0.99 * (1 - n_ends / 100)), rtol=0.2)
 
 
 def test_a_range_that_ends_at_the_highest_return_stays():
