@@ -202,3 +202,9 @@ def test_what_a_users_hook_makes_of_a_step_is_checked(variant, hook, message):
     with pytest.raises(ValueError, match=message):
         model.learn(40, hook)
     assert model.replay_buffer.size() == 14
+
+
+@pytest.mark.parametrize("space", [spaces.Tuple([VECTOR]), spaces.Dict(mission=spaces.Text(9), view=VECTOR)])
+def test_observations_without_a_shape_are_refused_with_advice(space):
+    with pytest.raises(NotImplementedError, match="flatten_if_needed"):
+        DoubleDQN("MultiInputPolicy", NoiseEnv(space))

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
@@ -33,6 +34,13 @@ class OffPolicyBase(OffPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        space: Any = getattr(env, "observation_space", None)
+        for part in space.values() if isinstance(space, spaces.Dict) else [space]:
+            if isinstance(part, spaces.Space) and part.shape is None:
+                raise NotImplementedError(  # the kind of error that SB3 raises for some of these
+                    f"No policy takes observations of {type(part).__name__}, which has no shape. Wrap the env in "
+                    "sb3_double_dueling.zoo.observations.flatten_if_needed."
+                )
         wrapped: Any = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         if isinstance(env, VecEnv):
             return wrapped
