@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from sb3_double_dueling.callbacks.checkpoint import ResumeCheckpointCallback as ResumeCheckpointCallback
     from sb3_double_dueling.callbacks.overestimation import OverestimationCallback as OverestimationCallback
     from sb3_double_dueling.callbacks.target_q import TargetQCallback as TargetQCallback
-    from sb3_double_dueling.extractors import ImpalaCNN as ImpalaCNN
-    from sb3_double_dueling.extractors import SmallCNN as SmallCNN
     from sb3_double_dueling.learner import DivergenceError as DivergenceError
+    from sb3_double_dueling.networks.extractors import ImpalaCNN as ImpalaCNN
+    from sb3_double_dueling.networks.extractors import SmallCNN as SmallCNN
     from sb3_double_dueling.policies import DuelingCnnPolicy as DuelingCnnPolicy
     from sb3_double_dueling.policies import DuelingMlpPolicy as DuelingMlpPolicy
     from sb3_double_dueling.policies import DuelingMultiInputPolicy as DuelingMultiInputPolicy
@@ -32,8 +32,8 @@ _NAMES = {
     "callbacks.checkpoint": ["ResumeCheckpointCallback"],
     "callbacks.overestimation": ["OverestimationCallback"],
     "callbacks.target_q": ["TargetQCallback"],
-    "extractors": ["ImpalaCNN", "SmallCNN"],
     "learner": ["DivergenceError"],
+    "networks.extractors": ["ImpalaCNN", "SmallCNN"],
     "policies": ["DuelingCnnPolicy", "DuelingMlpPolicy", "DuelingMultiInputPolicy"],
     "replay": ["CompactReplayBuffer"],
     "storage.checkpoints": ["latest_checkpoint", "load_checkpoint"],

@@ -15,9 +15,9 @@ from sb3_double_dueling.engines import Engine, EngineRequest, choose_engine
 from sb3_double_dueling.learning_rule import LOSSES, Head, Loss, Munchausen, conservative_penalty, td_target
 from sb3_double_dueling.learning_rule.categorical import OutOfRange
 from sb3_double_dueling.networks import head_of
-from sb3_double_dueling.noisy import noise_from
+from sb3_double_dueling.networks.noisy import noise_from
+from sb3_double_dueling.networks.value_range import widen
 from sb3_double_dueling.replay import Batch
-from sb3_double_dueling.value_range import widen
 
 #: The columns of ``update_statistics``, and the keys that are logged under ``train/``.
 STATISTICS = ("mean_target_q", "mean_q", "td_error", "loss")

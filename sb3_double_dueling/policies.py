@@ -12,14 +12,6 @@ from stable_baselines3.dqn import policies as stock
 from torch import nn
 
 from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, BranchingActions, actions_for
-from sb3_double_dueling.extractors import (
-    ScaledExtractor,
-    SmallCNN,
-    SmallImageCombinedExtractor,
-    is_small_grid,
-    scalable_parts,
-    small_images,
-)
 from sb3_double_dueling.learning_rule.heads import SCALAR, Head
 from sb3_double_dueling.networks import (
     BranchingQNetwork,
@@ -28,6 +20,14 @@ from sb3_double_dueling.networks import (
     QNetwork,
     has_offset,
     with_wide_counts,
+)
+from sb3_double_dueling.networks.extractors import (
+    ScaledExtractor,
+    SmallCNN,
+    SmallImageCombinedExtractor,
+    is_small_grid,
+    scalable_parts,
+    small_images,
 )
 
 #: A LayerNorm hides the scale of the features before it, so nothing keeps them from shrinking. From torch's small

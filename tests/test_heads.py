@@ -11,12 +11,14 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from sb3_contrib import QRDQN
+from stable_baselines3.dqn.policies import DQNPolicy
 from toys import ENGINES, VECTOR, CountingEnv, NoiseEnv, scripted, small
 
 from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, OverestimationCallback, RainbowDQN, VanillaDQN
 from sb3_double_dueling.learning_rule import LOSSES, CategoricalHead, QuantileHead
 from sb3_double_dueling.learning_rule.categorical import OutOfRange
-from sb3_double_dueling.value_range import widen
+from sb3_double_dueling.networks.value_range import widen
+from sb3_double_dueling.policies import MlpPolicy
 
 SEEDS, BOTH_KINDS = st.integers(0, 2**32), (np.asarray, th.as_tensor)
 STATES = np.random.default_rng(0).uniform(-1, 1, (9, 5)).astype(np.float32)
@@ -213,6 +215,8 @@ def test_value_and_advantages_add_up_to_q():
         ({"head": "categorical", "n_atoms": 1}, "n_atoms"),
         *[({"head": "categorical", "value_range": x}, "value_range") for x in (5, (1, 1), (0, np.inf), (np.nan, 1))],
         ({"noisy": "yes"}, "noisy"),
+        ({"policy_kwargs": {"noisy": True}}, "Give `noisy` to the model"),
+        ({"policy_kwargs": {"n_quantiles": 5}}, "Give `n_quantiles` to the model"),
         ({"munchausen": True, "munchausen_temperature": 0}, "munchausen_temperature"),
         ({"munchausen_scale": 2}, "munchausen_scale"),
         ({"head": "categorical", "max_joint_actions": 4}, "categorical.*branching.*quantile"),
@@ -221,6 +225,18 @@ def test_value_and_advantages_add_up_to_q():
 def test_bad_options_are_named(options, words):
     with pytest.raises(ValueError, match=words):
         small(env=NoiseEnv(VECTOR, spaces.MultiDiscrete([3, 3])), **options)
+
+
+def test_a_network_that_lacks_the_models_head_is_refused(tmp_path):
+    class Own(MlpPolicy):
+        def make_q_net(self):
+            return DQNPolicy.make_q_net(self)
+
+    with pytest.raises(ValueError, match=r"head='quantile'.*head='scalar'"):
+        DoubleDQN(Own, "CartPole-v1", head="quantile")
+    (model := small()).head = "quantile"
+    with pytest.raises(ValueError, match="constructor"):
+        model.save(tmp_path / "model")
 
 
 def test_the_scalar_head_says_how_to_get_a_distribution():

@@ -26,7 +26,7 @@ from sb3_double_dueling import (
     VanillaDQN,
     load_checkpoint,
 )
-from sb3_double_dueling.noisy import NoisyLinear, noise_from
+from sb3_double_dueling.networks.noisy import NoisyLinear, noise_from
 
 STATES = np.random.default_rng(0).uniform(-1, 1, (200, 5)).astype(np.float32)
 

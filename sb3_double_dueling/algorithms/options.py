@@ -18,6 +18,8 @@ from sb3_double_dueling.engines import ENGINES
 from sb3_double_dueling.engines.torch_engine import has_bf16
 from sb3_double_dueling.learner import steps_a_target
 from sb3_double_dueling.learning_rule import HEADS, LOSSES
+from sb3_double_dueling.networks import head_of
+from sb3_double_dueling.networks.noisy import Noise
 
 #: The lowest value of each option that counts something.
 _COUNTS = {
@@ -68,6 +70,18 @@ def network_options(model: Any) -> dict[str, Any]:
     return added
 
 
+def check_network(model: Any) -> None:
+    """A policy of the user's own may have ignored these options, or they may have been assigned since."""
+    network = model.policy.q_net
+    head = next((name for name, kind in HEADS.items() if type(head_of(network)) is kind), None)
+    for name, built in (("head", head), ("noisy", isinstance(getattr(network, "noise", None), Noise))):
+        if getattr(model, name) != built:
+            raise ValueError(
+                f"The model has {name}={getattr(model, name)!r}, and its network {name}={built!r}. Give `{name}` to the "
+                "model's constructor. A policy of your own must pass it on to a QNetwork of sb3_double_dueling."
+            )
+
+
 def refuse_unknown(algorithm: Any, names: Iterable[str]) -> None:
     allowed = algorithm.arguments()
     for name in set(names) - allowed.keys():
@@ -113,6 +127,8 @@ def check_options(model: Any) -> None:
             "mean of its parts' probabilities is no sum of their returns. Use head='quantile', or raise "
             "`max_joint_actions` to the number of combinations."
         )
+    if misplaced := model.policy_kwargs.keys() & head_options().keys():
+        raise ValueError(f"Give `{min(misplaced)}` to the model, beside `head`, and not in `policy_kwargs`.")
     for name in ("net_arch", "stream_arch"):
         widths = model.policy_kwargs.get(name)
         if isinstance(widths, list | tuple | np.ndarray):

@@ -29,10 +29,10 @@ from sb3_double_dueling.compat.base import OffPolicyBase
 from sb3_double_dueling.compat.overrides import as_batch, picks_its_own_actions
 from sb3_double_dueling.engines import Engine, EngineRequest
 from sb3_double_dueling.envs import masks
-from sb3_double_dueling.extractors import ScaledExtractor
 from sb3_double_dueling.learner import STATISTICS, DivergenceError, Learner, Networks, steps_a_target, updates_a_target
 from sb3_double_dueling.learning_rule import LOSSES, Munchausen
-from sb3_double_dueling.noisy import noise_from
+from sb3_double_dueling.networks.extractors import ScaledExtractor
+from sb3_double_dueling.networks.noisy import noise_from
 from sb3_double_dueling.offline.learning import learn_offline
 from sb3_double_dueling.offline.storing import add_transitions
 from sb3_double_dueling.policies import choose_policy
@@ -304,6 +304,7 @@ class VanillaDQN(DQN, OffPolicyBase):
     def _prepare_to_learn(self) -> None:
         """Check what may have changed since construction, and compile before the clock of ``time/fps`` starts."""
         options.check_options(self)
+        options.check_network(self)
         options.check_precision(self.precision, self.device)
         self._configure_replay()
         if MASK in getattr(self.replay_buffer, "extras", ()) and self.replay_buffer.size() and not self.use_masking:
@@ -493,6 +494,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         streams = self._streams or _make_streams(self.seed)
         assigned = {name: vars(self)[name] for name in self._assigned_schedules if name in vars(self)}
         super()._setup_model()
+        options.check_network(self)
         self._streams = streams  # SB3 has just seeded them again, but a loaded model's must go on
         self._schedules, self._learner = Schedules(self), None
         vars(self).update(assigned)
@@ -524,6 +526,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         """As in SB3, but a failed or killed save leaves the old file intact, and diverged weights are refused."""
         if not all(np.isfinite(weights.float().numpy(force=True)).all() for weights in self.policy.parameters()):
             raise DivergenceError("Learning has diverged: the weights are not finite, so they were not saved.")
+        options.check_network(self)
         saved = copy.copy(self)
         saved._assigned_schedules = self._schedules.assigned(self)
         # The same meanings, in values that stock DQN can load and train with.

@@ -14,7 +14,7 @@ from sb3_double_dueling.common.arrays import copy_observations, map_observations
 from sb3_double_dueling.engines import optimizers
 from sb3_double_dueling.engines.base import Engine
 from sb3_double_dueling.networks import NatureConvolutions, head_of, outputs_of
-from sb3_double_dueling.noisy import lock_of
+from sb3_double_dueling.networks.noisy import lock_of
 
 _KNOWN_NETWORKS = (DQNPolicy.__module__, NatureConvolutions.__module__)
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

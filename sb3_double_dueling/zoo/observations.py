@@ -12,7 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_double_dueling.envs.masks import KEY, METHOD, is_in_observation
-from sb3_double_dueling.extractors import NATURE_SIDE, grid_sides, is_small_grid
+from sb3_double_dueling.networks.extractors import NATURE_SIDE, grid_sides, is_small_grid
 
 _SMALLEST_BOARD = 5  # cells a side; on less, a convolution has nothing to share
 _FLATTENABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text, spaces.OneOf)

@@ -13,7 +13,7 @@ from rl_zoo3.utils import get_class_by_name
 
 from sb3_double_dueling.algorithms.vanilla import VanillaDQN
 from sb3_double_dueling.common.counts import as_count, refuse_ambiguous_count
-from sb3_double_dueling.extractors import ImpalaCNN, SmallCNN
+from sb3_double_dueling.networks.extractors import ImpalaCNN, SmallCNN
 from sb3_double_dueling.zoo.hyperparams import SettingsLoader
 
 _SET_BY_THE_ZOO = ("env", "seed", "device", "verbose", "tensorboard_log")

@@ -19,7 +19,7 @@ from sb3_double_dueling.engines.base import Engine, Unsupported, require
 from sb3_double_dueling.engines.dense.trace import Trace, trace
 from sb3_double_dueling.engines.dense.watch import NetworkWatch, Watch
 from sb3_double_dueling.engines.torch_engine import TorchEngine
-from sb3_double_dueling.noisy import lock_of
+from sb3_double_dueling.networks.noisy import lock_of
 
 #: Larger batches are predicted in pieces, so that the activations that are kept stay small.
 _PIECE_MULTIPLICATIONS = 500_000_000

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_double_dueling.envs.masks import KEY, METHOD, is_in_observation
-from sb3_double_dueling.extractors import NATURE_SIDE
+from sb3_double_dueling.networks.extractors import NATURE_SIDE
 from sb3_double_dueling.zoo.observations import flatten_if_needed
 
 

@@ -13,11 +13,11 @@ from stable_baselines3.dqn import policies as stock
 from torch import nn
 
 from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, actions_for
-from sb3_double_dueling.extractors import ImpalaCNN, SmallCNN
 from sb3_double_dueling.learning_rule.categorical import CategoricalHead
 from sb3_double_dueling.learning_rule.heads import SCALAR, Head
-from sb3_double_dueling.noisy import make_noisy
-from sb3_double_dueling.value_range import keep_with_weights
+from sb3_double_dueling.networks.extractors import ImpalaCNN, SmallCNN
+from sb3_double_dueling.networks.noisy import make_noisy
+from sb3_double_dueling.networks.value_range import keep_with_weights
 
 #: These extractors end in a dense layer, which gets what the layers after it get.
 _END_IN_DENSE = (NatureCNN, SmallCNN, ImpalaCNN)
