@@ -77,8 +77,8 @@ def check_network(model: Any) -> None:
     for name, built in (("head", head), ("noisy", isinstance(getattr(network, "noise", None), Noise))):
         if getattr(model, name) != built:
             raise ValueError(
-                f"The model has {name}={getattr(model, name)!r}, and its network {name}={built!r}. Give `{name}` to the "
-                "model's constructor. A policy of your own must pass it on to a QNetwork of sb3_double_dueling."
+                f"The model has {name}={getattr(model, name)!r}, and its network {name}={built!r}. Give `{name}` to "
+                "the model's constructor. A policy of your own must pass it on to a QNetwork of sb3_double_dueling."
             )
 
 
