@@ -270,12 +270,12 @@ import atexit, threading, torch
 
 def look():  # registered first, so it runs last
     (helper,) = [thread for thread in threading.enumerate() if thread.name == "dense-engine"]
-    model.train(1, 512)  # still works, without the helper
+    model.train(1, 1024)  # still works, without the helper
     print(helper.working.locked())
 
 atexit.register(look)
 torch.set_num_threads(2)
 from sb3_double_dueling import DoubleDQN
-model = DoubleDQN("MlpPolicy", "CartPole-v1", batch_size=512).learn(120)
+model = DoubleDQN("MlpPolicy", "CartPole-v1", batch_size=1024).learn(120)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).strip() == "True"

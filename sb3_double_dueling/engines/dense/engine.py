@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import itemgetter
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,8 @@ _SMALL_UPDATE = 30_000_000
 #: The size of the trial batch: a prime, which no other axis is likely to be a multiple of.
 _TRIAL = 13
 _KEPT_PASSES = 24
+#: Smaller passes use the threads that an update would, in whose caches the weights are.
+_USUAL_BATCH = 32
 ONLINE, TARGET, BOTH, LEARNING = range(4)
 
 
@@ -137,9 +139,10 @@ class DenseEngine(Engine):
         networks = {TARGET: [self._target], BOTH: [self._online, self._target]}.get(kind, [self._online])
         try:
             traces = [self._trace(network, observations, kind == LEARNING) for network in networks]
+            threads = self._module.threads_for(self._multiplications * max(n_samples(observations), _USUAL_BATCH))
             if kind != LEARNING:
-                return self._module.ForwardPass(traces, observations)
-            result = self._module.LearningPass(traces, observations, self._optimizer)
+                return self._module.ForwardPass(traces, observations, threads)
+            result = self._module.LearningPass(traces, observations, threads, self._optimizer)
         except Unsupported as error:
             warnings.warn(f"Torch runs batches of this shape, because of {error}.", RuntimeWarning, stacklevel=2)
             return None
@@ -181,10 +184,10 @@ class DenseEngine(Engine):
         size += -size % (1 << max(size.bit_length() - 3, 0))
         if size == samples:
             return self.online(observations)
-        pieces = np.arange(samples + -samples % size).clip(max=samples - 1).reshape(-1, size)
-        return np.concatenate([self.online(map_observations(itemgetter(rows), observations)) for rows in pieces])[
-            :samples
+        takers = [
+            methodcaller("take", np.arange(first, first + size), 0, mode="clip") for first in range(0, samples, size)
         ]
+        return np.concatenate([self.online(map_observations(take, observations)) for take in takers])[:samples]
 
     def online(self, observations: Any) -> np.ndarray:
         with self._lock:

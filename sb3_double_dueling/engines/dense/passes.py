@@ -42,6 +42,11 @@ def make_inputs(observations: Any) -> tuple[Any, Callable[[Graph], Any]]:
     return arrays, lambda graph: map_observations(partial(value_of, graph), arrays)
 
 
+def threads_for(multiplications: int) -> int:
+    """On a tiny pass, moving the weights between two cores' caches costs more than the second core saves."""
+    return 1 if multiplications < 25 * tape.WORK_PER_THREAD else min(th.get_num_threads(), MAX_THREADS)
+
+
 def warm_up(graph: Graph) -> None:
     """Compile or load the kernels that a graph's passes need."""
     graph.forward.tables()
@@ -57,8 +62,8 @@ class ForwardPass:
     :raises Unsupported: also if they are not torch's outputs for the batch that was traced
     """
 
-    def __init__(self, traces: list[Trace], observations: Any) -> None:
-        self._threads = min(th.get_num_threads(), MAX_THREADS)
+    def __init__(self, traces: list[Trace], observations: Any, threads: int) -> None:
+        self._threads = threads
         self._inputs, values = make_inputs(observations)
         # Networks are shared out first, so that each thread reads one network's weights.
         self._graphs = [Graph(each, values, max(1, self._threads // len(traces))) for each in traces]
@@ -92,8 +97,8 @@ class ForwardPass:
 class LearningPass(ForwardPass):
     """A forward pass that can be followed by the backward pass and an optimizer step."""
 
-    def __init__(self, traces: list[Trace], observations: Any, stepper: th.optim.Optimizer) -> None:
-        super().__init__(traces, observations)
+    def __init__(self, traces: list[Trace], observations: Any, threads: int, stepper: th.optim.Optimizer) -> None:
+        super().__init__(traces, observations, threads)
         graph, self._optimizer = self._graphs[0], stepper
         self._d_outputs = allocate(*graph.output.shape)
         self._gradients = graph.record_backward(self._d_outputs)
