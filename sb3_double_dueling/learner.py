@@ -159,14 +159,11 @@ class Learner:
         all_outputs = engine.forward(batch.observations)
         outputs = actions.take(all_outputs, batch.actions)
         losses, gradient, errors = head.learn(outputs, targets, loss)
-        if batch.weights is not None:
-            losses, gradient = losses * batch.weights, gradient * batch.weights.reshape(-1, *[1] * len(head.shape))
+        losses, gradient = _weighted(losses, gradient, batch.weights)
         d_outputs = actions.spread(gradient / len(gradient), batch.actions)
         if conservative_weight:
             penalties, d_penalties = conservative_penalty(all_outputs, batch.actions, batch.action_mask, head, actions)
-            if batch.weights is not None:
-                penalties = penalties * batch.weights
-                d_penalties = d_penalties * batch.weights.reshape(-1, 1, *[1] * len(head.shape))
+            penalties, d_penalties = _weighted(penalties, d_penalties, batch.weights)
             losses = losses + conservative_weight * penalties
             d_outputs += d_penalties * (conservative_weight / len(gradient))
         engine.step(d_outputs, max_grad_norm)
@@ -179,6 +176,13 @@ class Learner:
         for update in updates:
             terms += update[:-1]
         return self._engine.means(terms).reshape(len(updates), -1)
+
+
+def _weighted(losses: Array, gradient: Array, weights: Array | None) -> tuple[Array, Array]:
+    """Each transition's loss and derivative, times its importance weight."""
+    if weights is None:
+        return losses, gradient
+    return losses * weights, gradient * weights.reshape(-1, *[1] * (gradient.ndim - 1))
 
 
 def steps_a_target(interval: int, n_envs: int) -> int:

@@ -42,7 +42,7 @@ def attributes_on_loading(saved: dict[str, Any], given: dict[str, Any], replaced
     if given.get("seed") is not None:
         attributes["_streams"] = {}
     if "noisy" not in saved:  # it has SB3's kind of outputs, whatever the defaults of the class that loads it
-        attributes |= {"noisy": False, "head": saved.get("head", "scalar")}
+        attributes |= {"noisy": False, "head": "scalar"}
     if "use_masking" not in saved:  # it learned without masks, whatever its observations hold
         attributes.setdefault("use_masking", False)
     if "format_version" not in saved:

@@ -36,6 +36,11 @@ def is_small_grid(space: spaces.Space) -> bool:
     return min(grid_sides(space), default=NATURE_SIDE) < NATURE_SIDE
 
 
+def is_large_image(space: spaces.Space) -> bool:
+    """Whether ``NatureCNN`` takes it."""
+    return is_image_space(space) and sorted(space.shape or ())[1] >= NATURE_SIDE
+
+
 def small_images(space: spaces.Space, normalized_image: bool = False) -> list[str]:
     """The entries of a Dict that SB3 would send through ``NatureCNN``, and that are too small for it."""
     parts = space.items() if isinstance(space, spaces.Dict) else ()
@@ -45,9 +50,6 @@ def small_images(space: spaces.Space, normalized_image: bool = False) -> list[st
 class _GridCNN(BaseFeaturesExtractor):
     """Convolutions and a dense layer, on three axes with the channels first or last."""
 
-    cnn: nn.Sequential
-    linear: nn.Sequential
-
     def __init__(self, space: Any, features_dim: int, channels_last: bool | None) -> None:
         if not grid_sides(space):
             name = type(self).__name__
@@ -55,6 +57,10 @@ class _GridCNN(BaseFeaturesExtractor):
         super().__init__(space, features_dim)
         self.channels_last = _has_channels_last(space.shape) if channels_last is None else channels_last
         self._channels_and_sides = (space.shape[2], *space.shape[:2]) if self.channels_last else space.shape
+
+    def _build(self, layers: list[nn.Module], n_outputs: int) -> None:
+        self.cnn = nn.Sequential(*layers, nn.Flatten())
+        self.linear = nn.Sequential(nn.Linear(n_outputs, self.features_dim), nn.ReLU())
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.linear(self.cnn(observations.permute(0, 3, 1, 2) if self.channels_last else observations))
@@ -84,8 +90,7 @@ class SmallCNN(_GridCNN):
             stride = 2 if math.prod(sides) > _MAX_CELLS else 1
             layers += [nn.Conv2d(channels, 32, 3, stride, padding=1), nn.ReLU()]
             channels, sides = 32, [math.ceil(side / stride) for side in sides]
-        self.cnn = nn.Sequential(*layers, nn.Flatten())
-        self.linear = nn.Sequential(nn.Linear(channels * math.prod(sides), features_dim), nn.ReLU())
+        self._build(layers, channels * math.prod(sides))
 
 
 class _ResidualBlock(nn.Module):
@@ -123,8 +128,7 @@ class ImpalaCNN(_GridCNN):
             layers += [nn.Conv2d(channels, filters, 3, padding=1), nn.MaxPool2d(3, 2, 1)]
             layers += [_ResidualBlock(filters), _ResidualBlock(filters)]
             channels, sides = filters, [math.ceil(side / 2) for side in sides]
-        self.cnn = nn.Sequential(*layers, nn.ReLU(), nn.Flatten())
-        self.linear = nn.Sequential(nn.Linear(channels * math.prod(sides), features_dim), nn.ReLU())
+        self._build([*layers, nn.ReLU()], channels * math.prod(sides))
 
 
 class SmallImageCombinedExtractor(CombinedExtractor):

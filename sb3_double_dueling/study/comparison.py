@@ -16,7 +16,7 @@ from sb3_double_dueling.algorithms.variants import FACTORIAL
 from sb3_double_dueling.study import folder as files
 from sb3_double_dueling.study.folder import StudyError
 from sb3_double_dueling.study.running.agents import Agent
-from sb3_double_dueling.study.running.envs import find_envs
+from sb3_double_dueling.study.running.envs import file_name, find_envs
 from sb3_double_dueling.study.running.options import MAX_JOBS, Options, whole_number
 from sb3_double_dueling.study.running.scheduler import AnyWorker, Task, run_tasks
 from sb3_double_dueling.study.running.worker import Worker
@@ -103,7 +103,7 @@ def compare(
             raise StudyError(f"Runs on Ray reserve no GPU, so device cannot be '{device}' there.")
         options.device = "cpu"
     specs = find_envs(env, packages, options.env_kwargs)
-    names = [spec.id.replace("/", "-") for spec in specs]
+    names = [file_name(spec) for spec in specs]
     names[3:] = [f"{n_envs - 3}_more"] * (n_envs > 3)
     folder = Path("studies", "+".join(names)) if out is None else Path(out).expanduser()
     files.check_usable(folder)

@@ -12,14 +12,10 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_double_dueling.envs.masks import KEY, METHOD, is_in_observation
-from sb3_double_dueling.networks.extractors import NATURE_SIDE, grid_sides, is_small_grid
+from sb3_double_dueling.networks.extractors import grid_sides, is_large_image, is_small_grid
 
 _SMALLEST_BOARD = 5  # cells a side; on less, a convolution has nothing to share
 _FLATTENABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text, spaces.OneOf)
-
-
-def _is_large_image(space: spaces.Space) -> bool:
-    return is_image_space(space) and sorted(space.shape or ())[1] >= NATURE_SIDE
 
 
 def policy_for(space: spaces.Space) -> str:
@@ -27,14 +23,14 @@ def policy_for(space: spaces.Space) -> str:
     if isinstance(space, spaces.Dict):
         return "MultiInputPolicy"
     is_board = is_small_grid(space) and min(grid_sides(space)) >= _SMALLEST_BOARD
-    return "CnnPolicy" if is_board or _is_large_image(space) else "MlpPolicy"
+    return "CnnPolicy" if is_board or is_large_image(space) else "MlpPolicy"
 
 
 def _is_supported(space: spaces.Space) -> bool:
     if isinstance(space, spaces.Dict):
         # Saved runs name this wrapper, and their networks expect a Dict with a small image to be flattened.
         return all(
-            not isinstance(part, spaces.Dict) and _is_supported(part) and is_image_space(part) == _is_large_image(part)
+            not isinstance(part, spaces.Dict) and _is_supported(part) and is_image_space(part) == is_large_image(part)
             for part in space.values()
         )
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -102,6 +98,6 @@ def flatten_if_needed(env: gym.Env) -> gym.Env:
         names = ", ".join("/".join(map(str, path)) for path in texts)
         warnings.warn(f"The agent does not see the text in the observation: {names}.", stacklevel=1)
         return _FlattenAroundImages(env, leaves, is_image_space)
-    if any(map(_is_large_image, leaves.values())):
-        return _FlattenAroundImages(env, leaves, _is_large_image)
+    if any(map(is_large_image, leaves.values())):
+        return _FlattenAroundImages(env, leaves, is_large_image)
     return gym.wrappers.FlattenObservation(env)

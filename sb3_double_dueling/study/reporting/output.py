@@ -21,6 +21,7 @@ from sb3_double_dueling.study.folder import EVALUATIONS, MEASURES, settings_bloc
 from sb3_double_dueling.study.reporting import notes, tables
 from sb3_double_dueling.study.reporting.figures import STYLE, draw_figures
 from sb3_double_dueling.study.reporting.results import Results, read_results, summarize, summarize_overall
+from sb3_double_dueling.study.reporting.statistics import MIN_SEEDS
 from sb3_double_dueling.study.reporting.verdicts import main_verdicts, overestimation_verdicts
 
 _TERMINAL_STYLES = {"helps": "bold green", "hurts": "bold red", "overestimates": "bold", "underestimates": "bold"}
@@ -146,6 +147,7 @@ def _render_html(results: Results, content: dict[str, Any]) -> str:
         seeds=sorted(set(results.runs.seed)),
         versions=notes.versions(results),
         is_text=tables.is_text,
+        min_seeds=MIN_SEEDS,
     )
 
 

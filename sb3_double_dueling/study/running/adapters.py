@@ -8,19 +8,15 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_double_dueling.envs.masks import KEY, METHOD, is_in_observation
-from sb3_double_dueling.networks.extractors import NATURE_SIDE
+from sb3_double_dueling.networks.extractors import is_large_image
 from sb3_double_dueling.zoo.observations import flatten_if_needed
-
-
-def _suits_nature_cnn(space: Any) -> bool:
-    return is_image_space(space) and sorted(space.shape)[1] >= NATURE_SIDE
 
 
 def fit_observations(env: gym.Env) -> gym.Env:
     env = flatten_if_needed(env)
     parts = env.observation_space.values() if isinstance(env.observation_space, spaces.Dict) else ()
     # SB3's MultiInputPolicy sends every image through the Nature CNN, whatever its size.
-    has_small_image = any(is_image_space(part) and not _suits_nature_cnn(part) for part in parts)
+    has_small_image = any(is_image_space(part) and not is_large_image(part) for part in parts)
     return gym.wrappers.FlattenObservation(env) if has_small_image else env
 
 
@@ -34,7 +30,7 @@ def count_actions_from_zero(env: gym.Env) -> gym.Env:
 
 
 def policy_name(algorithm: Any, space: spaces.Space) -> str:
-    kind = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if _suits_nature_cnn(space) else "Mlp"
+    kind = "MultiInput" if isinstance(space, spaces.Dict) else "Cnn" if is_large_image(space) else "Mlp"
     return next((name for name in algorithm.policy_aliases if name.startswith(kind)), f"{kind}Policy")
 
 

@@ -27,13 +27,18 @@ def find_envs(given: Any, gym_packages: Sequence[str], env_kwargs: Mapping[str, 
     listed = given if isinstance(given, list | tuple) else [given]
     named = given.items() if isinstance(given, Mapping) else [(None, env) for env in listed]
     specs = [_find(env, name, env_kwargs) for name, env in named]
-    names = [spec.id.replace("/", "-").lower() for spec in specs]
+    names = [file_name(spec).lower() for spec in specs]
     if not specs or len(set(names)) < len(names):
         raise StudyError(
             f"A study needs one env or more, each with its own name, and got {[spec.id for spec in specs]}. "
             "From Python, name them in a dict: {'Small': make_small, 'Large': make_large}."
         )
     return specs
+
+
+def file_name(spec: EnvSpec) -> str:
+    """The env's id as the zoo writes it in file names."""
+    return spec.id.replace("/", "-")
 
 
 def _import(option: str, name: str) -> Any:

@@ -20,6 +20,7 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.common import shell
 from sb3_double_dueling.study.running.agents import AgentSpec
+from sb3_double_dueling.study.running.envs import file_name
 from sb3_double_dueling.zoo import register
 
 NO_SETTINGS = str(Path(__file__).with_name("empty.yml"))
@@ -56,8 +57,7 @@ class Job:
 
     @property
     def env_name(self) -> str:
-        """The env's id as the zoo writes it in file names."""
-        return self.spec.id.replace("/", "-")
+        return file_name(self.spec)
 
     @contextmanager
     def registered(self) -> Iterator[None]:
