@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from sb3_double_dueling.callbacks.target_q import TargetQCallback as TargetQCallback
     from sb3_double_dueling.learner import DivergenceError as DivergenceError
     from sb3_double_dueling.networks.extractors import ImpalaCNN as ImpalaCNN
+    from sb3_double_dueling.networks.extractors import SlimCNN as SlimCNN
     from sb3_double_dueling.networks.extractors import SmallCNN as SmallCNN
     from sb3_double_dueling.policies import DuelingCnnPolicy as DuelingCnnPolicy
     from sb3_double_dueling.policies import DuelingMlpPolicy as DuelingMlpPolicy
@@ -33,7 +34,7 @@ _NAMES = {
     "callbacks.overestimation": ["OverestimationCallback"],
     "callbacks.target_q": ["TargetQCallback"],
     "learner": ["DivergenceError"],
-    "networks.extractors": ["ImpalaCNN", "SmallCNN"],
+    "networks.extractors": ["ImpalaCNN", "SlimCNN", "SmallCNN"],
     "policies": ["DuelingCnnPolicy", "DuelingMlpPolicy", "DuelingMultiInputPolicy"],
     "replay": ["CompactReplayBuffer"],
     "storage.checkpoints": ["latest_checkpoint", "load_checkpoint"],

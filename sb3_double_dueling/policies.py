@@ -14,6 +14,7 @@ from torch import nn
 from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, BranchingActions, actions_for
 from sb3_double_dueling.learning_rule.heads import SCALAR, Head
 from sb3_double_dueling.networks import (
+    END_IN_DENSE,
     BranchingQNetwork,
     DuelingQNetwork,
     NatureConvolutions,
@@ -22,7 +23,9 @@ from sb3_double_dueling.networks import (
     with_wide_counts,
 )
 from sb3_double_dueling.networks.extractors import (
+    PixelNorm,
     ScaledExtractor,
+    SlimCNN,
     SmallCNN,
     SmallImageCombinedExtractor,
     is_small_grid,
@@ -30,16 +33,28 @@ from sb3_double_dueling.networks.extractors import (
     small_images,
 )
 
-#: A LayerNorm hides the scale of the features before it, so nothing keeps them from shrinking. From torch's small
-#: initial weights, a few hundred updates can switch off every unit of the last convolution for good.
+#: In these extractors, `cnn` is convolutions that each have a ReLU after them.
+_PLAIN_CNNS = (NatureCNN, NatureConvolutions, SlimCNN, SmallCNN)
+#: With `layer_norm` but no `pixel_norm`, nothing keeps the convolutions' outputs from shrinking. From torch's small
+#: initial weights, a few hundred updates can switch off every unit of the last one for good.
 _CONVOLUTION_GAIN = 4
-_POLICY_KEYWORDS = ("scale_observations", "init_std", "stream_arch", "trunk_gradient_scale", "max_joint_actions")
+_POLICY_KEYWORDS = (
+    *("pixel_norm", "scale_observations", "init_std"),
+    *("stream_arch", "trunk_gradient_scale", "max_joint_actions"),
+)
+
+
+def _plain_convolutions(network: nn.Module) -> list[tuple[Any, int]]:
+    """Each as the stack of layers that holds it, and its place there."""
+    stacks: list[Any] = [module.cnn for module in network.modules() if type(module) in _PLAIN_CNNS]
+    return [(stack, index) for stack in stacks for index, layer in enumerate(stack) if isinstance(layer, nn.Conv2d)]
 
 
 class MlpPolicy(stock.DQNPolicy):
     """SB3's ``MlpPolicy``, for any head and actions, and for discrete spaces of any start and dtype.
 
     :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
+    :param pixel_norm: the same for each convolution, over the channels of a pixel
     :param noisy: use noisy layers in place of the Linear ones
     :param scale_observations: put a fixed scaling, which the model sets at its first update, before the extractor
     :param init_std: draw the weights from a normal distribution of this scale, cut at twice that, and zero the biases
@@ -52,6 +67,7 @@ class MlpPolicy(stock.DQNPolicy):
         observation_space: spaces.Space,
         *args: Any,
         layer_norm: bool = False,
+        pixel_norm: bool = False,
         noisy: bool = False,
         scale_observations: bool = False,
         head: Head = SCALAR,
@@ -63,7 +79,7 @@ class MlpPolicy(stock.DQNPolicy):
     ) -> None:
         if init_std is not None and not (isinstance(init_std, int | float) and 0 < init_std < math.inf):
             raise ValueError(f"`init_std` must be a number above 0, or None, not {init_std!r}.")
-        self.layer_norm, self.init_std = layer_norm, init_std
+        self.layer_norm, self.pixel_norm, self.init_std = layer_norm, pixel_norm, init_std
         # The last two only where they are on, so that a subclass's network need not know them.
         self._network_options: dict[str, Any] = {"layer_norm": layer_norm}
         self._network_options |= ({} if head == SCALAR else {"head": head}) | ({"noisy": True} if noisy else {})
@@ -87,6 +103,9 @@ class MlpPolicy(stock.DQNPolicy):
         if extractor_class is CombinedExtractor and small_images(space, options.get("normalized_image", False)):
             extractor_class = SmallImageCombinedExtractor
         extractor = extractor_class(space, **options)
+        if self.pixel_norm:
+            for stack, index in reversed(_plain_convolutions(extractor)):
+                stack.insert(index + 1, PixelNorm(stack[index].out_channels))
         return ScaledExtractor(space, extractor) if self.scale_observations and scalable_parts(space) else extractor
 
     def make_q_net(self) -> QNetwork:
@@ -97,15 +116,14 @@ class MlpPolicy(stock.DQNPolicy):
 
     def _initialize(self, network: QNetwork) -> None:
         """Not in the network's constructor, which ``load`` hands an extractor that is already trained."""
-        std = self.init_std
-        for module in network.modules():
-            if std is not None and isinstance(module, nn.Linear | nn.Conv2d):
-                nn.init.trunc_normal_(module.weight, std=std, a=-2 * std, b=2 * std)
-                if module.bias is not None:
-                    nn.init.zeros_(module.bias)
-            elif std is None and self.layer_norm and type(module) in (NatureCNN, NatureConvolutions, SmallCNN):
-                for convolution in module.cnn[:-1:2]:  # type: ignore[index,union-attr]
-                    convolution.weight.data *= _CONVOLUTION_GAIN
+        if (std := self.init_std) is not None:
+            for layer in (module for module in network.modules() if isinstance(module, nn.Linear | nn.Conv2d)):
+                nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
+        elif self.layer_norm and not self.pixel_norm:
+            for stack, index in _plain_convolutions(network):
+                stack[index].weight.data *= _CONVOLUTION_GAIN
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in _POLICY_KEYWORDS}
@@ -131,7 +149,9 @@ class CnnPolicy(MlpPolicy, stock.CnnPolicy):
         **kwargs: Any,
     ) -> None:
         if features_extractor_class is None and is_small_grid(observation_space):
-            features_extractor_class, net_arch = SmallCNN, net_arch or []
+            features_extractor_class = SmallCNN
+        if features_extractor_class in END_IN_DENSE:
+            net_arch = net_arch or []
         has_streams = isinstance(self, DuelingMlpPolicy) or kwargs.get("stream_arch") is not None
         features_extractor_class = features_extractor_class or (NatureConvolutions if has_streams else NatureCNN)
         if has_streams and features_extractor_class is NatureConvolutions:
@@ -234,7 +254,9 @@ def choose_policy(model: Any) -> type[stock.DQNPolicy]:
         )
     if not isinstance(actions, spaces.Discrete) and not issubclass(chosen, base):
         raise ValueError(f"The actions {actions} need a policy from sb3_double_dueling, not {chosen.__name__}.")
-    is_shaped = model.layer_norm or model.scale_observations or model.noisy or model.head != "scalar"
+    is_shaped = (
+        model.layer_norm or model.pixel_norm or model.scale_observations or model.noisy or model.head != "scalar"
+    )
     if is_shaped and not issubclass(chosen, base):
         raise ValueError(f"`{keywords[0]}` needs a policy from sb3_double_dueling, not {chosen.__name__}.")
     return chosen

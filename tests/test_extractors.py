@@ -6,16 +6,19 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+import torch.nn.functional as F
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.utils import LinearSchedule
 from test_zoo_helpers import EARLY, replay, train
 from toys import ENGINES, VARIANTS, NoiseEnv, small
 
-from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, SmallCNN
+from sb3_double_dueling import DoubleDQN, DuelingDoubleDQN, ImpalaCNN, SlimCNN, SmallCNN
 
 IMAGE = spaces.Box(0, 255, (7, 7, 3), np.uint8)
+FRAMES = spaces.Box(0, 255, (2, 36, 44), np.uint8)
 QUICK = {"seed": 0, "learning_starts": 10, "batch_size": 8, "buffer_size": 100}
 
 
@@ -106,3 +109,56 @@ def test_the_zoo_trains_minigrid_with_a_cnn(tmp_path):
         replay("enjoy", tmp_path, *packages, **options)
     model = DuelingDoubleDQN.load(run / "MiniGrid-Empty-5x5-v0.zip")
     assert has_small_cnn(model) and model.engine.name == "dense"
+
+
+def test_slim_cnn_with_natures_sizes_is_nature_cnn():
+    nature, slim = NatureCNN(FRAMES), SlimCNN(FRAMES, 512, [(32, 8, 4), (64, 4, 2), (64, 3, 1)])
+    slim.load_state_dict(nature.state_dict())
+    images = th.rand(3, *FRAMES.shape)
+    assert th.equal(slim(images), nature(images))
+
+
+@pytest.mark.parametrize("convolutions", [[], (16, 3, 1), [(16, 3)], [(16, 3, 1), (16,)], [(16, 3, 0)], [(4, 8, 1)], 3])
+def test_slim_cnn_names_bad_convolutions(convolutions):
+    with pytest.raises(ValueError, match="`convolutions"):
+        SlimCNN(IMAGE, convolutions=convolutions)
+
+
+@pytest.mark.parametrize(
+    ("space", "options"),
+    [
+        (FRAMES, {}),
+        (FRAMES, {"features_extractor_class": SlimCNN}),
+        (spaces.Box(0, 1, (10, 10, 4), bool), {}),
+        (spaces.Dict(small=IMAGE, large=spaces.Box(0, 255, (36, 36, 1), np.uint8)), {}),
+    ],
+)
+@pytest.mark.parametrize("variant", [DoubleDQN, DuelingDoubleDQN])
+def test_layer_norm_standardizes_each_pixel_of_each_convolution(variant, space, options):
+    policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "CnnPolicy"
+    dense, torch = (
+        variant(policy, NoiseEnv(space), engine=engine, layer_norm=True, policy_kwargs=options, **QUICK)
+        for engine in ENGINES
+    )
+    for stack in (module.cnn for module in dense.q_net.modules() if hasattr(module, "cnn")):
+        expected = images = th.rand(2, stack[0].in_channels, 36, 36)
+        for layer in (layer for layer in stack if isinstance(layer, th.nn.Conv2d)):
+            outputs = F.conv2d(expected, layer.weight, layer.bias, layer.stride, layer.padding)
+            variance, mean = th.var_mean(outputs, 1, correction=0, keepdim=True)
+            expected = ((outputs - mean) / (variance + 1e-5).sqrt()).relu()
+        th.testing.assert_close(stack(images), expected.flatten(1), atol=1e-4, rtol=0)
+    observation = space.sample()
+    ours, theirs = (reloaded(model.learn(20)).predict_q(observation) for model in (dense, torch))
+    np.testing.assert_allclose(ours, theirs, atol=5e-3)
+
+
+@pytest.mark.parametrize(("layer_norm", "pixel_norm", "count"), [(True, None, 4), (True, False, 1), (False, True, 3)])
+def test_pixel_norm_can_be_set_apart_from_layer_norm(layer_norm, pixel_norm, count):
+    model = DoubleDQN("CnnPolicy", NoiseEnv(FRAMES), layer_norm=layer_norm, pixel_norm=pixel_norm, **QUICK)
+    assert sum(isinstance(module, th.nn.LayerNorm) for module in reloaded(model).q_net.modules()) == count
+
+
+@pytest.mark.parametrize("extractor", [NatureCNN, SlimCNN, SmallCNN, ImpalaCNN])
+def test_no_hidden_layer_follows_an_extractors_dense_layer(extractor):
+    model = DoubleDQN("CnnPolicy", NoiseEnv(FRAMES), policy_kwargs={"features_extractor_class": extractor}, **QUICK)
+    assert len(model.q_net.q_net) == 1

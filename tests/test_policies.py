@@ -132,10 +132,11 @@ def test_one_stream_is_the_dueling_network_without_its_value_stream(space, optio
     assert [p.shape for p in single.parameters()] == [p.shape for p in dueling.parameters()]
 
 
-def test_the_convolutions_stay_alive_under_layer_norm():
+def test_the_convolutions_stay_alive_under_layer_norm_without_pixel_norm():
     """With torch's own initial weights, most of the last one's channels are dead by then, or all."""
     env = make_native_atari_env("SpaceInvadersNoFrameskip-v4", seed=0, wrapper_kwargs={"screen_size": 52})
     options = {"learning_rate": 1e-3, "learning_starts": 1500, "buffer_size": 1500, "n_steps": 5}
+    options["pixel_norm"] = False
     model = DuelingDoubleDQN("CnnPolicy", env, layer_norm=True, seed=0, device="cpu", **options).learn(1500)
     env.close()
     model.train(150, 32)

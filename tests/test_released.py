@@ -126,9 +126,11 @@ def test_a_study_keeps_the_shipped_settings_that_it_began_with(expected, capsys)
     path = Path("study/study.json")
     content = json.loads(path.read_text())
     content["settings"][""]["exploration_fraction"] = 0.625  # as if that had been shipped then
+    del content["settings"][""]["n_steps"]  # and this had not
     path.write_text(json.dumps(content))
-    compare(**runs.STUDY, dry_run=True)
-    assert "exploration_fraction: 0.625" in capsys.readouterr().out
+    compare(**runs.STUDY | {"n_timesteps": None}, dry_run=True)
+    plan = capsys.readouterr().out
+    assert "exploration_fraction: 0.625" in plan and "pixel_norm: False" in plan and "n_steps" not in plan
     for change in ({"conf_file": "plain"}, {"hyperparams": {}}):
         with pytest.raises(ValueError, match="other settings"):
             compare(**runs.STUDY | change, dry_run=True)

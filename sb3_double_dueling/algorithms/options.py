@@ -33,7 +33,7 @@ _COUNTS = {
 }
 #: Beyond these, one batch would take the machine's memory.
 _MOST = {"batch_size": 1_000_000, "n_steps": 100_000}
-_NETWORK_SWITCHES = ("layer_norm", "scale_observations", "noisy")
+_NETWORK_SWITCHES = ("layer_norm", "pixel_norm", "scale_observations", "noisy")
 _SHARES = (
     "gamma",
     "tau",

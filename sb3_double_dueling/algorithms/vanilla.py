@@ -58,6 +58,7 @@ class VanillaDQN(DQN, OffPolicyBase):
     :param loss: ``"huber"`` or ``"mse"``
     :param exploration_decay: multiply epsilon by this after each episode, instead of the linear schedule
     :param layer_norm: put a LayerNorm between each hidden Linear layer and its activation
+    :param pixel_norm: the same for each convolution, over the channels of a pixel. None follows ``layer_norm``
     :param scale_observations: standardize the features that exceed 10, by the replay as it is at the first update
     :param prioritized_replay: sample transitions in proportion to their TD error
     :param prioritized_replay_alpha: the exponent on priorities; 0 is uniform
@@ -91,6 +92,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         loss: str = "huber",
         exploration_decay: float | None = None,
         layer_norm: bool = False,
+        pixel_norm: bool | None = None,
         scale_observations: bool = False,
         prioritized_replay: bool = False,
         prioritized_replay_alpha: float = 0.6,
@@ -110,6 +112,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         self.loss = loss
         self.exploration_decay = exploration_decay
         self.layer_norm = layer_norm
+        self.pixel_norm = layer_norm if pixel_norm is None else pixel_norm
         self.scale_observations = scale_observations
         self.prioritized_replay = prioritized_replay
         self.prioritized_replay_alpha = prioritized_replay_alpha

@@ -43,6 +43,7 @@ def attributes_on_loading(saved: dict[str, Any], given: dict[str, Any], replaced
         attributes["_streams"] = {}
     if "noisy" not in saved:  # it has SB3's kind of outputs, whatever the defaults of the class that loads it
         attributes |= {"noisy": False, "head": "scalar"}
+    attributes["pixel_norm"] = saved.get("pixel_norm", False)  # in older files, it did not follow `layer_norm`
     if "use_masking" not in saved:  # it learned without masks, whatever its observations hold
         attributes.setdefault("use_masking", False)
     if "format_version" not in saved:

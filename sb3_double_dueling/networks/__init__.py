@@ -15,12 +15,12 @@ from torch import nn
 from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, actions_for
 from sb3_double_dueling.learning_rule.categorical import CategoricalHead
 from sb3_double_dueling.learning_rule.heads import SCALAR, Head
-from sb3_double_dueling.networks.extractors import ImpalaCNN, SmallCNN
+from sb3_double_dueling.networks.extractors import ImpalaCNN, SlimCNN, SmallCNN
 from sb3_double_dueling.networks.noisy import make_noisy
 from sb3_double_dueling.networks.value_range import keep_with_weights
 
 #: These extractors end in a dense layer, which gets what the layers after it get.
-_END_IN_DENSE = (NatureCNN, SmallCNN, ImpalaCNN)
+END_IN_DENSE = (NatureCNN, SlimCNN, SmallCNN, ImpalaCNN)
 
 
 def head_of(network: nn.Module) -> Head:
@@ -101,7 +101,7 @@ class QNetwork(stock.QNetwork):
             keep_with_weights(self)
 
     def _extractor_stacks(self) -> list[Any]:
-        return [module.linear for module in self.features_extractor.modules() if type(module) in _END_IN_DENSE]
+        return [module.linear for module in self.features_extractor.modules() if type(module) in END_IN_DENSE]
 
     def output_layers(self) -> list[Any]:
         return [self.q_net[-1]]

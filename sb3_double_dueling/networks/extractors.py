@@ -1,6 +1,7 @@
-"""Feature extractors that SB3 lacks: for small images, IMPALA's, and for numbers of any size."""
+"""Feature extractors that SB3 lacks: for small images, a slim one, IMPALA's, and for numbers of any size."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,39 @@ class SmallCNN(_GridCNN):
         self._build(layers, channels * math.prod(sides))
 
 
+class SlimCNN(_GridCNN):
+    """``NatureCNN`` with half of its filters and dense units, or any other convolutions without padding.
+
+    :param features_dim: the width of the dense layer
+    :param convolutions: for each, the number of filters, the side of a filter and the stride
+    :param channels_last: whether the channels are the last axis; by default the shape decides
+    :param normalized_image: SB3 passes it to switch off checks that are not made here
+    """
+
+    def __init__(
+        self,
+        observation_space: Any,
+        features_dim: int = 256,
+        convolutions: Sequence[Sequence[int]] = ((16, 8, 4), (32, 4, 2), (32, 3, 1)),
+        channels_last: bool | None = None,
+        normalized_image: bool = False,
+    ) -> None:
+        super().__init__(observation_space, features_dim, channels_last)
+        if np.array(convolutions, object).shape[1:] != (3,):
+            raise ValueError(f"`convolutions` must list (filters, side, stride) for each, not {convolutions!r}.")
+        layers, (channels, *sides) = [], self._channels_and_sides
+        for numbers in convolutions:
+            filters, size, stride = (as_count("convolutions: each number", number) for number in numbers)
+            if size > min(sides):
+                raise ValueError(
+                    f"An image of shape {observation_space.shape} is too small for the `convolutions` {convolutions}: "
+                    f"a filter of side {size} is left with {sides[0]}×{sides[1]} pixels."
+                )
+            layers += [nn.Conv2d(channels, filters, size, stride), nn.ReLU()]
+            channels, sides = filters, [(side - size) // stride + 1 for side in sides]
+        self._build(layers, channels * math.prod(sides))
+
+
 class _ResidualBlock(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -129,6 +163,13 @@ class ImpalaCNN(_GridCNN):
             layers += [_ResidualBlock(filters), _ResidualBlock(filters)]
             channels, sides = filters, [math.ceil(side / 2) for side in sides]
         self._build([*layers, nn.ReLU()], channels * math.prod(sides))
+
+
+class PixelNorm(nn.LayerNorm):
+    """A LayerNorm over the channels of each pixel."""
+
+    def forward(self, images: th.Tensor) -> th.Tensor:
+        return super().forward(images.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
 class SmallImageCombinedExtractor(CombinedExtractor):

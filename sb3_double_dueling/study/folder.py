@@ -157,8 +157,9 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
     name, _ = experiment.pop("env"), experiment.pop("env_kwargs")
     env = {key: old.pop(key) for key in ("settings", "baselines", "references", "is_atari", "human_scale")}
     env |= {"eval_epsilon": experiment.pop("eval_epsilon"), "has_masks": None}  # None marks such an env.
+    env["settings"] = {setting: block | {"pixel_norm": False} for setting, block in env["settings"].items()}
     # The shipped settings have changed since, and the study goes on with those that it began with.
-    block, given = next(iter(env["settings"].values())), (*old["overrides"], "n_timesteps", "env_kwargs")
+    block, given = next(iter(env["settings"].values())), (*old["overrides"], "env_kwargs")
     shipped = UNSET | {key: value for key, value in block.items() if key not in given}
     env["shipped"] = {old["conf_file"]: shipped} if old["is_shipped"] else {}
     keys = "|".join(re.escape(key) for block in env["settings"].values() for key in block) or r"\w+"

@@ -13,13 +13,13 @@ from rl_zoo3.utils import get_class_by_name
 
 from sb3_double_dueling.algorithms.vanilla import VanillaDQN
 from sb3_double_dueling.common.counts import as_count, refuse_ambiguous_count
-from sb3_double_dueling.networks.extractors import ImpalaCNN, SmallCNN
+from sb3_double_dueling.networks.extractors import ImpalaCNN, SlimCNN, SmallCNN
 from sb3_double_dueling.zoo.hyperparams import SettingsLoader
 
 _SET_BY_THE_ZOO = ("env", "seed", "device", "verbose", "tensorboard_log")
 MAX_ENVS = 1024
 # The zoo evaluates `policy_kwargs` among its own names.
-vars(exp_manager).update(ImpalaCNN=ImpalaCNN, SmallCNN=SmallCNN)
+vars(exp_manager).update(ImpalaCNN=ImpalaCNN, SlimCNN=SlimCNN, SmallCNN=SmallCNN)
 
 
 def _learning_rate(value: Any) -> Any:

@@ -79,10 +79,12 @@ def _experiment(
     )  # fmt: skip
     given = {"n_timesteps": options.n_timesteps, "env_kwargs": dict(options.env_kwargs)}
     given = {key: value for key, value in given.items() if value}
-    # Version 0.1.0 used no masks, and gave a baseline the zoo's steps. Its studies go on as they began.
-    is_old = recorded.get("has_masks", False) is None
-    as_begun = recorded["shipped"].get(options.conf_file, {"use_masking": False}) if is_old else {}
     experiment = Experiment(conf_file, {}, [], {})
+    # Version 0.1.0 had no masks or pixel_norm, and gave a baseline the zoo's steps. Its studies go on as they began.
+    is_old = recorded.get("has_masks", False) is None
+    as_begun = {"use_masking": False, "pixel_norm": False} if is_old else {}
+    if is_old and options.conf_file in recorded["shipped"]:
+        as_begun, conf_file = recorded["shipped"][options.conf_file], NO_SETTINGS
     for setting, point in options.sweep_points().items():
         job = replace(template, setting=setting, settings={**as_begun, **options.hyperparams, **point, **given})
         shared = _checked(job, conf_file) if variants else _read(job, conf_file)
