@@ -1,6 +1,7 @@
 """Repeat the Space Invaders study of Bai et al. (2019): the four variants at one budget.
 
-By default it uses the one-hour recipe, which learns much sooner than the study's own settings.
+By default it uses the one-hour recipe, which learns much sooner than the study's own settings. It leaves out the
+Munchausen target, which would shift the Q-values that the study compares.
 Run it again to continue after a stop.
 """
 
@@ -20,7 +21,9 @@ parser.add_argument("--n-evaluations", type=int, default=5)
 arguments = vars(parser.parse_args())
 
 settings, changes = arguments.pop("settings"), {}
-if settings != "hour":
+if settings == "hour":
+    changes["munchausen"] = False
+else:
     changes["exploration_fraction"] = 1_000_000 / arguments["n_timesteps"]  # the study's pace, whatever the budget
     changes["env_wrapper"] = [{"sb3_double_dueling.atari.AtariWrapper": {"grayscale": settings == "grey"}}]
 compare(

@@ -1,5 +1,5 @@
 # The Space Invaders study of Bai, Chen, Cheng, Lee, Lin and Lin (2019), on four grey frames as in their code
-# (`--conf-file bai`). examples/space_invaders_study.py repeats it, and docs/results.md lists what differs.
+# (`--conf-file bai`). examples/space_invaders_study.py repeats it, and docs/space-invaders-study.md lists what differs.
 
 atari:
   callback: sb3_double_dueling.TargetQCallback

@@ -1,5 +1,5 @@
 # The settings that vanilla_dqn, ddqn, dueling_dqn and dueling_ddqn share, so that comparisons are fair.
-# An env takes its own block, or else `atari` for a game and `default` for any other env.
+# An env takes its own block, or else `atari` or `minatar` for one of their games, or else `default`.
 
 # With no `policy`, the observations decide between MlpPolicy, CnnPolicy and MultiInputPolicy.
 default:
@@ -55,20 +55,53 @@ MountainCar-v0:
   target_update_interval: 250
   exploration_final_eps: 0.03
 
+# The recipe of hour.yml, with more steps and a larger replay. docs/atari.md says how it was chosen.
 atari:
   callback: sb3_double_dueling.TargetQCallback
   env_wrapper: sb3_double_dueling.atari.AtariWrapper
+  vec_env_wrapper: sb3_double_dueling.atari.NativeAtari
   frame_stack: 4
+  n_envs: 16
   policy: CnnPolicy
   n_timesteps: 10_000_000
-  learning_rate: 1.0e-4
+  policy_kwargs: >-
+    dict(features_extractor_class=SlimCNN,
+    optimizer_class=th.optim.AdamW, optimizer_kwargs=dict(eps=1.5e-4, weight_decay=0.1))
+  layer_norm: true
+  learning_rate: lin_1e-3
+  n_steps: 3
+  gamma: 0.997
+  munchausen: true
+  prioritized_replay: true
+  prioritized_replay_alpha: 0.5
+  batch_size: 64
+  buffer_size: 1_000_000
+  learning_starts: 10_000
+  train_freq: 1
+  gradient_steps: 1
+  target_update_interval: 2000
+  exploration_fraction: 0.01
+  exploration_final_eps: 0.01
+
+# MinAtar's steps cost little, so it pays to take many of them for each update.
+minatar:
+  callback: sb3_double_dueling.TargetQCallback
+  n_envs: 32
+  policy: CnnPolicy
+  n_timesteps: 5_000_000
+  policy_kwargs: >-
+    dict(features_extractor_class=SlimCNN, features_extractor_kwargs=dict(convolutions=[(16, 3, 1)], features_dim=128),
+    optimizer_class=th.optim.AdamW, optimizer_kwargs=dict(eps=1.5e-4, weight_decay=0.1))
+  layer_norm: true
+  learning_rate: lin_1e-3
   n_steps: 3
   gamma: 0.99
-  batch_size: 32
-  buffer_size: 1_000_000
-  learning_starts: 20_000
-  train_freq: 4
+  munchausen: true
+  batch_size: 64
+  buffer_size: 200_000
+  learning_starts: 5000
+  train_freq: 1
   gradient_steps: 1
-  target_update_interval: 8000
-  exploration_fraction: 0.1
+  target_update_interval: 2000
+  exploration_fraction: 0.03
   exploration_final_eps: 0.01

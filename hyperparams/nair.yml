@@ -1,5 +1,5 @@
 # The LunarLander study in Saasha Nair's "Double DQN: A variant of DQN" (`--conf-file nair`).
-# examples/lunar_lander_study.py repeats it, and docs/results.md lists what differs.
+# examples/lunar_lander_study.py repeats it, and docs/lunar-lander-study.md lists what differs.
 
 LunarLander-v3:
   callback: sb3_double_dueling.TargetQCallback

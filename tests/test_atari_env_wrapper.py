@@ -143,7 +143,7 @@ def zoo(command, options, *changes):
 
 small = ["--hyperparams", "learning_starts:0", "batch_size:2", "buffer_size:100", "n_envs:2"]
 colour = "env_wrapper:[{'sb3_double_dueling.atari.AtariWrapper':{'grayscale':False}}]"
-for settings, *changes in [("default",), ("plain",), ("bai",), ("bai", colour), ("hour",)]:
+for settings, *changes in [("nature",), ("plain",), ("bai",), ("bai", colour), ("default",)]:
     zoo("train", f"-n 8 --eval-freq -1 --num-threads 1 --conf-file {settings}", *small, *changes)
 zoo("record_video", "--no-render -n 4")
 """

@@ -10,7 +10,7 @@ from test_zoo_helpers import train
 from sb3_double_dueling import DoubleDQN, register
 from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.cli import main
-from sb3_double_dueling.zoo.hyperparams import SHIPPED, read_blocks, resolve_conf_file
+from sb3_double_dueling.zoo.hyperparams import SHIPPED, read_block, read_blocks, resolve_conf_file
 from sb3_double_dueling.zoo.settings import clean_settings
 
 CLEAN = """\
@@ -198,3 +198,23 @@ def test_plain_settings_have_no_extras():
     assert {"default", "atari", "LunarLander-v3"} <= blocks.keys()
     for block in blocks.values():
         assert not block.keys() & {"n_steps", "layer_norm", "prioritized_replay"}
+
+
+def test_the_hour_is_the_default_atari_recipe_with_a_smaller_budget():
+    default, hour = (read_blocks(resolve_conf_file(name))["atari"] for name in ("default", "hour"))
+    differing = {key for key in default | hour if default.get(key) != hour.get(key)}
+    assert differing == {"n_timesteps", "buffer_size", "exploration_fraction"}
+
+
+@pytest.mark.parametrize(
+    ("env", "blocks", "gamma"),
+    [
+        ("MinAtar/Breakout-v1", ["default", "atari", "minatar"], 2),
+        ("MinAtar/Breakout-v1", ["default", "minatar", "MinAtar/Breakout-v1"], 2),
+        ("MinAtar/Breakout-v1", ["default", "atari"], 0),
+        ("CartPole-v1", ["default", "minatar"], 0),
+    ],
+)
+def test_a_minatar_game_takes_the_minatar_block_if_there_is_one(tmp_path, env, blocks, gamma):
+    (path := tmp_path / "mine.yml").write_text("".join(f"{name}:\n  gamma: {n}\n" for n, name in enumerate(blocks)))
+    assert read_block(str(path), env, False, ["gamma"]) == {"gamma": gamma}

@@ -320,3 +320,9 @@ def test_running_and_reporting_do_not_import_each_other():
     for half, other in itertools.permutations(["running", "reporting"]):
         sources = [path.read_text(encoding="utf-8") for path in (root / half).glob("*.py")]
         assert sources and not any(re.search(rf"import.*\b{other}\b|study\.{other}", text) for text in sources)
+
+
+@pytest.mark.parametrize("munchausen", [False, True])
+def test_the_report_says_when_munchausen_shifts_q(tmp_path, no_figures, munchausen):
+    study = write_study(tmp_path, {"": {"ddqn": [1, 2]}}, settings={"": {"munchausen": munchausen}})
+    assert any("Munchausen" in note for note in report(study, verbose=False).notes) == munchausen

@@ -129,7 +129,7 @@ def test_observations_of_no_fixed_size_are_refused():
         flatten_if_needed(Observing(spaces.Sequence(VECTOR)))
 
 
-@pytest.mark.parametrize(("env", "conf"), [("ALE/Pong-v5", "default"), ("Pong-v4", "plain")])
+@pytest.mark.parametrize(("env", "conf"), [("ALE/Pong-v5", "nature"), ("Pong-v4", "plain")])
 def test_atari_skips_four_frames_in_training_evaluation_enjoy_and_videos(tmp_path, env, conf, monkeypatch):
     from stable_baselines3.common.vec_env import DummyVecEnv
 

@@ -153,6 +153,13 @@ def _run_notes(results: Results) -> Iterator[str]:
 
 
 def _overestimation_notes(results: Results) -> Iterator[str]:
+    blocks = [block for env in results.study["envs"].values() for block in env["settings"].values()]
+    variants = [agent["settings"] for agent in results.study["agents"].values() if agent["is_variant"]]
+    if any((block | own).get("munchausen") for block in blocks for own in variants):
+        yield (
+            "The Munchausen target shifts Q on purpose, and target Q and overestimation include that shift. "
+            "To measure the bias alone, set munchausen:False."
+        )
     for env, runs in results.runs.groupby("env", sort=False):
         if results.overestimation_column(env) == "seen_overestimation":
             measured = (
