@@ -227,9 +227,9 @@ _FAMILIES = (
 )
 
 
-def _needs_small_cnn(model: Any) -> bool:
-    if "features_extractor_class" in model.policy_kwargs:
-        return False
+def _has_our_extractor(model: Any) -> bool:
+    if named := model.policy_kwargs.get("features_extractor_class"):
+        return named in END_IN_DENSE and named is not NatureCNN
     if model.policy_class is stock.CnnPolicy:
         return is_small_grid(model.observation_space)
     options = model.policy_kwargs.get("features_extractor_kwargs") or {}
@@ -242,7 +242,7 @@ def choose_policy(model: Any) -> type[stock.DQNPolicy]:
     keywords = [name for name in ("head", "noisy", "layer_norm", *_POLICY_KEYWORDS) if name in model.policy_kwargs]
     are_plain = isinstance(actions, spaces.Discrete) and not has_offset(actions) and not has_offset(observations)
     needs_ours = (
-        keywords or not are_plain or with_wide_counts(observations) is not observations or _needs_small_cnn(model)
+        keywords or not are_plain or with_wide_counts(observations) is not observations or _has_our_extractor(model)
     )
     base = DuelingMlpPolicy if model.dueling else MlpPolicy if needs_ours else stock.DQNPolicy
     family = next((family[family.index(given) :] for family in _FAMILIES if given in family), (given,))
