@@ -23,6 +23,7 @@ from sb3_double_dueling.networks import (
     with_wide_counts,
 )
 from sb3_double_dueling.networks.extractors import (
+    GRID_CNNS,
     PixelNorm,
     ScaledExtractor,
     SlimCNN,
@@ -38,6 +39,8 @@ _PLAIN_CNNS = (NatureCNN, NatureConvolutions, SlimCNN, SmallCNN)
 #: With `layer_norm` but no `pixel_norm`, nothing keeps the convolutions' outputs from shrinking. From torch's small
 #: initial weights, a few hundred updates can switch off every unit of the last one for good.
 _CONVOLUTION_GAIN = 4
+#: A model's options that its policy takes too.
+NETWORK_SWITCHES = ("layer_norm", "pixel_norm", "scale_observations", "noisy")
 _POLICY_KEYWORDS = (
     *("pixel_norm", "scale_observations", "init_std"),
     *("stream_arch", "trunk_gradient_scale", "max_joint_actions"),
@@ -229,7 +232,7 @@ _FAMILIES = (
 
 def _has_our_extractor(model: Any) -> bool:
     if named := model.policy_kwargs.get("features_extractor_class"):
-        return named in END_IN_DENSE and named is not NatureCNN
+        return named in GRID_CNNS
     if model.policy_class is stock.CnnPolicy:
         return is_small_grid(model.observation_space)
     options = model.policy_kwargs.get("features_extractor_kwargs") or {}
@@ -254,9 +257,7 @@ def choose_policy(model: Any) -> type[stock.DQNPolicy]:
         )
     if not isinstance(actions, spaces.Discrete) and not issubclass(chosen, base):
         raise ValueError(f"The actions {actions} need a policy from sb3_double_dueling, not {chosen.__name__}.")
-    is_shaped = (
-        model.layer_norm or model.pixel_norm or model.scale_observations or model.noisy or model.head != "scalar"
-    )
+    is_shaped = model.head != "scalar" or any(getattr(model, name) for name in NETWORK_SWITCHES)
     if is_shaped and not issubclass(chosen, base):
         raise ValueError(f"`{keywords[0]}` needs a policy from sb3_double_dueling, not {chosen.__name__}.")
     return chosen

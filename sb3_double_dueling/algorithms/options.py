@@ -20,6 +20,7 @@ from sb3_double_dueling.learner import steps_a_target
 from sb3_double_dueling.learning_rule import HEADS, LOSSES
 from sb3_double_dueling.networks import head_of
 from sb3_double_dueling.networks.noisy import Noise
+from sb3_double_dueling.policies import NETWORK_SWITCHES
 
 #: The lowest value of each option that counts something.
 _COUNTS = {
@@ -33,7 +34,6 @@ _COUNTS = {
 }
 #: Beyond these, one batch would take the machine's memory.
 _MOST = {"batch_size": 1_000_000, "n_steps": 100_000}
-_NETWORK_SWITCHES = ("layer_norm", "pixel_norm", "scale_observations", "noisy")
 _SHARES = (
     "gamma",
     "tau",
@@ -53,7 +53,7 @@ def head_options() -> dict[str, Any]:
 def network_defaults() -> dict[str, Any]:
     """The options that shape the network, and so cannot change once it is built."""
     return {
-        **dict.fromkeys(_NETWORK_SWITCHES, False),
+        **dict.fromkeys(NETWORK_SWITCHES, False),
         "head": "scalar",
         "max_joint_actions": MAX_JOINT_ACTIONS,
     } | head_options()
@@ -61,7 +61,7 @@ def network_defaults() -> dict[str, Any]:
 
 def network_options(model: Any) -> dict[str, Any]:
     """What those add to ``policy_kwargs``."""
-    added: dict[str, Any] = {name: True for name in _NETWORK_SWITCHES if getattr(model, name)}
+    added: dict[str, Any] = {name: True for name in NETWORK_SWITCHES if getattr(model, name)}
     if not isinstance(model.action_space, spaces.Discrete):
         added["max_joint_actions"] = model.max_joint_actions
     if model.head != "scalar":
@@ -101,7 +101,7 @@ def check_options(model: Any) -> None:
         setattr(model, name, as_count(name, getattr(model, name), lowest, _MOST.get(name, math.inf)))
     for name in _SHARES:
         _require(model, name, "a number from 0 to 1", lambda x: is_number(x) and 0 <= x <= 1)
-    for name in (*_NETWORK_SWITCHES, "prioritized_replay", "munchausen"):
+    for name in (*NETWORK_SWITCHES, "prioritized_replay", "munchausen"):
         _require(model, name, "True or False", lambda x: isinstance(x, bool | np.bool_))
     for name, allowed, test in (
         ("use_masking", "True, False or None", lambda x: x is None or isinstance(x, bool | np.bool_)),

@@ -15,12 +15,12 @@ from torch import nn
 from sb3_double_dueling.actions import MAX_JOINT_ACTIONS, actions_for
 from sb3_double_dueling.learning_rule.categorical import CategoricalHead
 from sb3_double_dueling.learning_rule.heads import SCALAR, Head
-from sb3_double_dueling.networks.extractors import ImpalaCNN, SlimCNN, SmallCNN
+from sb3_double_dueling.networks.extractors import GRID_CNNS
 from sb3_double_dueling.networks.noisy import make_noisy
 from sb3_double_dueling.networks.value_range import keep_with_weights
 
 #: These extractors end in a dense layer, which gets what the layers after it get.
-END_IN_DENSE = (NatureCNN, SlimCNN, SmallCNN, ImpalaCNN)
+END_IN_DENSE = (NatureCNN, *GRID_CNNS)
 
 
 def head_of(network: nn.Module) -> Head:

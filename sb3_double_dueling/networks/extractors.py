@@ -165,6 +165,9 @@ class ImpalaCNN(_GridCNN):
         self._build([*layers, nn.ReLU()], channels * math.prod(sides))
 
 
+GRID_CNNS = (SmallCNN, SlimCNN, ImpalaCNN)
+
+
 class PixelNorm(nn.LayerNorm):
     """A LayerNorm over the channels of each pixel."""
 

@@ -131,9 +131,9 @@ def read_block(conf_file: str, env_id: str, is_atari: bool, setting_names: Colle
     for key in blocks:
         if key in setting_names:
             raise ValueError(f"{conf_file}: '{key}' is outside any block. Indent it under '{env_id}:'.")
-    fallback = (
-        "atari" if is_atari else "minatar" if env_id.startswith("MinAtar/") and "minatar" in blocks else "default"
-    )
+    fallback = "atari" if is_atari else "default"
+    if env_id.startswith("MinAtar/") and "minatar" in blocks:
+        fallback = "minatar"
     name = env_id if env_id in blocks else fallback
     if name != env_id:
         # Falling back would silently ignore a block that was meant for this env.
