@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import cache
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
@@ -42,7 +42,6 @@ from sb3_double_dueling.replay.sampling import draw_batches
 from sb3_double_dueling.storage import saved_files
 from sb3_double_dueling.storage.saved_files import File
 
-SelfDQN = TypeVar("SelfDQN", bound="VanillaDQN")
 Observation = np.ndarray | dict[str, np.ndarray]
 _LOG_KEYS = [f"train/{name}" for name in STATISTICS]
 _ROWS_FOR_SCALES = 2048
@@ -223,14 +222,14 @@ class VanillaDQN(DQN, OffPolicyBase):
             record("train/prioritized_replay_beta", beta)
 
     def learn(
-        self: SelfDQN,
+        self,
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int = 4,
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
-    ) -> SelfDQN:
+    ) -> Self:
         """As in SB3. ``tb_log_name`` is the class's name by default."""
         tb_log_name = type(self).__name__ if tb_log_name is None else tb_log_name
         total_timesteps, callback = self._setup_learn(
@@ -246,7 +245,7 @@ class VanillaDQN(DQN, OffPolicyBase):
             callback.on_training_end()
         return self
 
-    def add_transitions(self: SelfDQN, data: Any) -> SelfDQN:
+    def add_transitions(self, data: Any) -> Self:
         """Add logged steps to the replay, in their order. If a row is bad, raise ValueError and store nothing.
 
         :param data: a mapping or an ``.npz`` file of ``observations``, ``actions``, ``rewards``,
@@ -257,7 +256,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         return self
 
     def learn_offline(
-        self: SelfDQN,
+        self,
         n_updates: int,
         callback: MaybeCallback = None,
         conservative_weight: float = 1.0,
@@ -265,7 +264,7 @@ class VanillaDQN(DQN, OffPolicyBase):
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
-    ) -> SelfDQN:
+    ) -> Self:
         """Learn from the replay alone. Each update counts as one step, and the other arguments are those of ``learn``.
 
         :param conservative_weight: the factor on the penalty of conservative Q-learning; 0 leaves plain updates
@@ -540,7 +539,7 @@ class VanillaDQN(DQN, OffPolicyBase):
 
     @classmethod
     def load(
-        cls: type[SelfDQN],
+        cls,
         path: File,
         env: GymEnv | None = None,
         device: th.device | str = "auto",
@@ -548,16 +547,16 @@ class VanillaDQN(DQN, OffPolicyBase):
         print_system_info: bool = False,
         force_reset: bool = True,
         **kwargs: Any,
-    ) -> SelfDQN:
+    ) -> Self:
         """As in SB3. It also opens stock ``DQN``'s files. Loading runs pickle, so trust the file's source."""
         with saved_files.reading(path, "zip", "an SB3 model") as file:
-            saved = saved_files.describe_model(file, custom_objects)
+            saved, objects = saved_files.describe_model(file, custom_objects)
             options.refuse_unknown(cls, kwargs.keys() - saved.keys())
             loading.check_network(cls, saved, kwargs, options.network_defaults())
             kwargs = loading.attributes_on_loading(saved, kwargs, replaced={*kwargs, *(custom_objects or ())})
             if device == "auto":  # reading the weights into a GPU would start it, whichever device is picked
                 device, kwargs = "cpu", kwargs | {"_picks_device": True}
-            return super().load(file, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+            return super().load(file, env, device, objects, print_system_info, force_reset, **kwargs)
 
     def save_replay_buffer(self, path: File) -> None:
         """As in SB3, but a failed or killed save leaves the old file intact."""

@@ -1,5 +1,6 @@
 """Writing and reading model and replay files: SB3's formats, written safely and checked on the way in."""
 
+import base64
 import io
 import json
 import os
@@ -13,10 +14,12 @@ from typing import Any
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import json_to_data, open_path
 
+from sb3_double_dueling.storage import bytecode
 from sb3_double_dueling.storage.files import NewerFormat, atomic_write
 
 MODEL_FORMAT_VERSION = 1
 _UNPICKLED = ("policy_class", "replay_buffer_class", "replay_buffer_kwargs", "n_steps")
+_REMADE = ("lr_schedule", "exploration_schedule")
 #: Where to look for what release 0.1.0 had in these modules. Model files name only modules that have not moved.
 _MOVED = {
     "sb3_double_dueling.algorithms": "sb3_double_dueling",
@@ -31,6 +34,15 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(_MOVED.get(module, module), name)
+
+
+class RecompilingUnpickler(Unpickler):
+    """For what another version of Python wrote."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("cloudpickle") and name in bytecode.RECOMPILING:
+            return bytecode.RECOMPILING[name]
+        return super().find_class(module, name)
 
 
 @contextmanager
@@ -64,16 +76,37 @@ def reading(path: File, suffix: str, content: str) -> Iterator[io.BufferedIOBase
             file.close()
 
 
-def describe_model(file: io.BufferedIOBase, custom_objects: dict[str, Any] | None) -> dict[str, Any]:
-    """The saved attributes. Of those that are pickled, only the few that loading must look at are unpickled."""
+def describe_model(file: io.BufferedIOBase, custom_objects: dict[str, Any] | None) -> tuple[dict, dict]:
+    """The saved attributes, and the ``custom_objects`` to load them with.
+
+    Of the pickled attributes, only the few that loading must look at are unpickled.
+    """
     with zipfile.ZipFile(file) as archive:
         if not {"data", "policy.pth"} <= set(archive.namelist()):
             raise zipfile.BadZipFile("it has no policy in it")
         saved = json.loads(archive.read("data"))
     if saved.get("format_version", 0) > MODEL_FORMAT_VERSION:
         raise NewerFormat(f"model format {saved['format_version']}", MODEL_FORMAT_VERSION)
+    objects = dict(custom_objects or {})
+    if bytecode.is_of_another_python(file):
+        objects |= _recompiled({name: entry for name, entry in saved.items() if name not in objects})
     wanted = {name: saved[name] for name in _UNPICKLED if name in saved}
-    return saved | json_to_data(json.dumps(wanted), custom_objects)
+    return saved | json_to_data(json.dumps(wanted), objects), objects
+
+
+def _recompiled(saved: dict[str, Any]) -> dict[str, Any]:
+    """Those of the attributes that hold bytecode."""
+    objects = {}
+    for name, entry in saved.items():
+        pickled = base64.b64decode(entry.get(":serialized:", "")) if isinstance(entry, dict) else b""
+        if b"CodeType" not in pickled:
+            continue
+        try:
+            # SB3 makes the schedules anew from the model's other attributes.
+            objects[name] = None if name in _REMADE else RecompilingUnpickler(io.BytesIO(pickled)).load()
+        except bytecode.MissingSource as error:
+            raise ValueError(f"{error} You can give it to `load`, as in `custom_objects={{{name!r}: ...}}`.") from None
+    return objects
 
 
 def read_replay(path: File) -> ReplayBuffer:

@@ -20,10 +20,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
+from sb3_double_dueling.storage.bytecode import is_of_another_python
 from sb3_double_dueling.storage.checkpoints import logs
 from sb3_double_dueling.storage.checkpoints.folder import CheckpointFolder, write_marked
 from sb3_double_dueling.storage.files import NewerFormat, atomic_write
-from sb3_double_dueling.storage.saved_files import Unpickler, reading
+from sb3_double_dueling.storage.saved_files import RecompilingUnpickler, Unpickler, reading
 
 FORMAT_VERSION = 1
 _HEADER = "sb3-double-dueling checkpoint, format {}\n"
@@ -119,14 +120,16 @@ def write_checkpoint(folder: CheckpointFolder, run_id: str, model: OffPolicyAlgo
     steps[run_id] = step
 
 
-def _read_state(path: Path) -> dict[str, Any]:
+def _read_state(path: Path, model_path: Path) -> dict[str, Any]:
+    with reading(model_path, "zip", "an SB3 model") as file:
+        unpickler = RecompilingUnpickler if is_of_another_python(file) else Unpickler
     with reading(path, "pkl", "a checkpoint") as file:
         header = re.fullmatch(_HEADER.format(r"(\d+)").encode(), file.readline(100))
         if header is None:
             raise pickle.UnpicklingError("it has no checkpoint header")
         if int(header[1]) > FORMAT_VERSION:
             raise NewerFormat(f"checkpoint format {int(header[1])}", FORMAT_VERSION)
-        return Unpickler(file).load()
+        return unpickler(file).load()
 
 
 def _read_statistics(path: Path) -> dict[str, Any]:
@@ -158,7 +161,7 @@ def load_checkpoint(
             f"There is no checkpoint to continue in {save_path}: no {folder.file('model', 'N').name} "
             f"beside a {folder.file('state', 'N').name}. ResumeCheckpointCallback writes them."
         )
-    state = _read_state(folder.file("state", step))
+    state = _read_state(folder.file("state", step), folder.file("model", step))
     normalize = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
     if state["normalized"] != (normalize is not None):
         had = "with" if state["normalized"] else "without"
