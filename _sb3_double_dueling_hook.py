@@ -8,11 +8,10 @@ import sys
 # The zoo's module -> the function of sb3_double_dueling.zoo to call once that module has run.
 _AFTER_IMPORT = {"rl_zoo3": "add_algorithms", "rl_zoo3.exp_manager": "register"}
 _BOX2D_ENVS = "gymnasium.envs.box2d"
-# Gymnasium's own advice fails on ARM Linux, where the Box2D that it asks for has neither a wheel nor a source package.
+# Gymnasium's own advice fails, since pip hides swig from the build.
 _BOX2D_ADVICE = (
-    "LunarLander and the other Box2D envs need Box2D, which has no wheel for ARM Linux or Python 3.14. To build it, "
-    "install a C++ compiler, then run `pip install swig setuptools wheel` and "
-    "`pip install --no-build-isolation box2d-py`. Elsewhere, `pip install box2d` is enough."
+    "LunarLander and the other Box2D envs need Box2D, which has no wheel. To build it, install a C++ compiler, "
+    "then run `pip install swig setuptools wheel` and `pip install --no-build-isolation box2d-py`."
 )
 
 

@@ -89,12 +89,12 @@ def installed(tmp_path_factory):
     return python, next((folder / "venv").rglob("sb3_double_dueling.pth")).parent
 
 
-def requirements(package, extras=(), **machine):
-    """Those that pip would follow on this machine, or on the one described."""
+def requirements(package, extras=()):
+    """Those that pip would follow on this machine."""
     return [
         requirement
         for requirement in map(Requirement, package.requires or [])
-        if not requirement.marker or any(requirement.marker.evaluate(machine | {"extra": e}) for e in ["", *extras])
+        if not requirement.marker or any(requirement.marker.evaluate({"extra": e}) for e in ["", *extras])
     ]
 
 
@@ -102,24 +102,14 @@ def metadata(installed):
     return PathDistribution(next(installed[1].glob("sb3_double_dueling-*.dist-info")))
 
 
-def test_no_dependency_brings_an_opencv(installed):
+def test_no_dependency_brings_an_opencv_or_box2d(installed):
     waiting, seen = requirements(metadata(installed)), set()
     while waiting:
         if (requirement := waiting.pop()) not in seen:
             seen.add(requirement)
-            assert "opencv" not in requirement.name.lower()
+            assert "opencv" not in requirement.name.lower() and "box2d" not in requirement.name.lower()
             waiting += requirements(distribution(requirement.name), requirement.extras)
     assert "imageio" in {requirement.name for requirement in seen}  # only by way of moviepy
-
-
-@pytest.mark.parametrize(
-    ("system", "machine", "has_wheel"),
-    [("linux", "x86_64", True), ("linux", "aarch64", False), ("darwin", "arm64", True), ("win32", "AMD64", True)],
-)
-def test_box2d_is_required_only_where_it_has_a_wheel(installed, system, machine, has_wheel):
-    for python, expected in [("3.10", has_wheel), ("3.13", has_wheel), ("3.14", False)]:
-        found = requirements(metadata(installed), sys_platform=system, platform_machine=machine, python_version=python)
-        assert any("box2d" in requirement.extras for requirement in found) == expected
 
 
 def test_lunar_lander_says_how_to_get_a_missing_box2d(installed, tmp_path):

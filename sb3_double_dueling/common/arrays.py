@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch as th
 
 #: A NumPy array or a torch tensor.
-Array: TypeAlias = Any
+type Array = Any
 
 
 def library(array: Array) -> Any:
