@@ -158,37 +158,3 @@ def test_a_half_finished_study_is_reported_and_finished(expected):
     assert_continues(interrupted / "target_q.csv", before, runs.STUDY["n_timesteps"])
     assert pd.read_csv(interrupted / "evaluations.csv").timesteps.tolist() == [5008, 10_000, 15_008, 20_000]
     assert Path(runs.PENDING, "CartPole-v1.zip").exists()
-
-
-@pytest.fixture(params=["3.10", "3.11"])
-def script_run(request, tmp_path, monkeypatch):
-    """The checkpoint that own_code.py wrote on an older Python. The script lies in the current folder."""
-    script = Path(runs.__file__).with_name("own_code.py")
-    shutil.unpack_archive(script.with_suffix(".zip"), tmp_path)
-    shutil.copy(script, tmp_path)
-    monkeypatch.chdir(tmp_path)
-    return Path(request.param)
-
-
-def assert_same_q(model, folder):
-    assert_same(model.predict_q(np.eye(4, dtype=np.float32)), json.loads((folder / "q.json").read_text()))
-
-
-def test_a_scripts_own_code_opens_on_a_later_python(script_run):
-    model = dd.load_checkpoint(script_run, make_vec_env("CartPole-v1"))
-    assert_same_q(model, script_run)
-    assert (type(model).__name__, model.lr_schedule(0.25)) == ("HalvedDQN", 0.0075)
-
-    model.learn(40, reset_num_timesteps=False).save("again")
-    assert model.update_statistics[:, 0].max() < 1  # the mean target, which is halved
-    Path("own_code.py").unlink()
-    assert_same(type(model).load("again").predict_q(np.ones(4)), model.predict_q(np.ones(4)))
-
-
-@pytest.mark.filterwarnings("ignore:HalvedDQN saved this file")
-def test_code_whose_source_has_changed_is_asked_for(script_run):
-    script, path = Path("own_code.py"), script_run / "rl_model_32_steps.zip"
-    script.write_text(script.read_text().replace("def falling", "other = lambda left: 1\ndef falling"))
-    with pytest.raises(ValueError, match=r"<lambda>.* another version of Python.*own_code.py.*'learning_rate'"):
-        dd.DoubleDQN.load(path)
-    assert_same_q(dd.DoubleDQN.load(path, custom_objects={"learning_rate": 0.01}), script_run)

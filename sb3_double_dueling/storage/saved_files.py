@@ -19,6 +19,7 @@ from sb3_double_dueling.storage.files import NewerFormat, atomic_write
 
 MODEL_FORMAT_VERSION = 1
 _UNPICKLED = ("policy_class", "replay_buffer_class", "replay_buffer_kwargs", "n_steps")
+#: SB3 makes these anew from the other attributes.
 _REMADE = ("lr_schedule", "exploration_schedule")
 #: Where to look for what release 0.1.0 had in these modules. Model files name only modules that have not moved.
 _MOVED = {
@@ -76,37 +77,42 @@ def reading(path: File, suffix: str, content: str) -> Iterator[io.BufferedIOBase
             file.close()
 
 
-def describe_model(file: io.BufferedIOBase, custom_objects: dict[str, Any] | None) -> tuple[dict, dict]:
-    """The saved attributes, and the ``custom_objects`` to load them with.
-
-    Of the pickled attributes, only the few that loading must look at are unpickled.
-    """
+def read_attributes(file: File) -> dict[str, Any]:
+    """A model's saved attributes, with none of them unpickled."""
     with zipfile.ZipFile(file) as archive:
         if not {"data", "policy.pth"} <= set(archive.namelist()):
             raise zipfile.BadZipFile("it has no policy in it")
         saved = json.loads(archive.read("data"))
     if saved.get("format_version", 0) > MODEL_FORMAT_VERSION:
         raise NewerFormat(f"model format {saved['format_version']}", MODEL_FORMAT_VERSION)
-    objects = dict(custom_objects or {})
+    return saved
+
+
+def describe_model(file: io.BufferedIOBase, custom_objects: dict[str, Any] | None) -> tuple[dict, dict]:
+    """The saved attributes, and the ``custom_objects`` to load them with.
+
+    Of the pickled attributes, only the few that loading must look at are unpickled.
+    """
+    saved, objects = read_attributes(file), dict(custom_objects or {})
     if bytecode.is_of_another_python(file):
-        objects |= _recompiled({name: entry for name, entry in saved.items() if name not in objects})
+        objects |= {
+            name: _recompiled(saved, name) for name in saved.keys() - objects if b"CodeType" in _pickled(saved[name])
+        }
     wanted = {name: saved[name] for name in _UNPICKLED if name in saved}
     return saved | json_to_data(json.dumps(wanted), objects), objects
 
 
-def _recompiled(saved: dict[str, Any]) -> dict[str, Any]:
-    """Those of the attributes that hold bytecode."""
-    objects = {}
-    for name, entry in saved.items():
-        pickled = base64.b64decode(entry.get(":serialized:", "")) if isinstance(entry, dict) else b""
-        if b"CodeType" not in pickled:
-            continue
-        try:
-            # SB3 makes the schedules anew from the model's other attributes.
-            objects[name] = None if name in _REMADE else RecompilingUnpickler(io.BytesIO(pickled)).load()
-        except bytecode.MissingSource as error:
-            raise ValueError(f"{error} You can give it to `load`, as in `custom_objects={{{name!r}: ...}}`.") from None
-    return objects
+def _pickled(entry: Any) -> bytes:
+    return base64.b64decode(entry.get(":serialized:", "")) if isinstance(entry, dict) else b""
+
+
+def _recompiled(saved: dict[str, Any], name: str) -> Any:
+    if name in _REMADE and name not in saved.get("_assigned_schedules", ()):
+        return None
+    try:
+        return RecompilingUnpickler(io.BytesIO(_pickled(saved[name]))).load()
+    except bytecode.MissingSource as error:
+        raise ValueError(f"{error} `load` also takes a replacement: custom_objects={{{name!r}: ...}}") from None
 
 
 def read_replay(path: File) -> ReplayBuffer:

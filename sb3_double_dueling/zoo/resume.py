@@ -10,12 +10,12 @@ import torch as th
 import yaml
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import set_random_seed
 
 from sb3_double_dueling.algorithms.variants import VARIANTS
 from sb3_double_dueling.storage.checkpoints import latest_checkpoint
 from sb3_double_dueling.storage.files import NewerFormat
+from sb3_double_dueling.storage.saved_files import read_attributes
 from sb3_double_dueling.zoo import register
 from sb3_double_dueling.zoo.manager import RUN_FILE, RUN_FILE_VERSION, VariantManager
 
@@ -44,7 +44,7 @@ def resume(run_dir: str | os.PathLike[str]) -> None:
     final_model = Path(manager.save_path, f"{manager.env_name}.zip")
     planned = manager.recorded_settings["n_timesteps"]
     # The zoo saves this model after Ctrl-C too.
-    if final_model.exists() and (load_from_zip_file(final_model)[0] or {})["num_timesteps"] >= planned:
+    if final_model.exists() and read_attributes(final_model)["num_timesteps"] >= planned:
         print(f"The run in {run_dir} has finished its {planned} steps.")
         return
     if (step := latest_checkpoint(run_dir)) is not None:

@@ -24,7 +24,13 @@ from sb3_double_dueling.storage.bytecode import is_of_another_python
 from sb3_double_dueling.storage.checkpoints import logs
 from sb3_double_dueling.storage.checkpoints.folder import CheckpointFolder, write_marked
 from sb3_double_dueling.storage.files import NewerFormat, atomic_write
-from sb3_double_dueling.storage.saved_files import RecompilingUnpickler, Unpickler, reading
+from sb3_double_dueling.storage.saved_files import (
+    RecompilingUnpickler,
+    Unpickler,
+    describe_model,
+    read_attributes,
+    reading,
+)
 
 FORMAT_VERSION = 1
 _HEADER = "sb3-double-dueling checkpoint, format {}\n"
@@ -120,9 +126,7 @@ def write_checkpoint(folder: CheckpointFolder, run_id: str, model: OffPolicyAlgo
     steps[run_id] = step
 
 
-def _read_state(path: Path, model_path: Path) -> dict[str, Any]:
-    with reading(model_path, "zip", "an SB3 model") as file:
-        unpickler = RecompilingUnpickler if is_of_another_python(file) else Unpickler
+def _read_state(path: Path, unpickler: type[Unpickler]) -> dict[str, Any]:
     with reading(path, "pkl", "a checkpoint") as file:
         header = re.fullmatch(_HEADER.format(r"(\d+)").encode(), file.readline(100))
         if header is None:
@@ -161,7 +165,11 @@ def load_checkpoint(
             f"There is no checkpoint to continue in {save_path}: no {folder.file('model', 'N').name} "
             f"beside a {folder.file('state', 'N').name}. ResumeCheckpointCallback writes them."
         )
-    state = _read_state(folder.file("state", step), folder.file("model", step))
+    with reading(folder.file("model", step), "zip", "an SB3 model") as file:
+        unpickler = RecompilingUnpickler if is_of_another_python(file) else Unpickler
+        # A variant's `load` recompiles by itself, but SB3's would run another Python's bytecode.
+        objects = None if "format_version" in read_attributes(file) else describe_model(file, None)[1]
+    state = _read_state(folder.file("state", step), unpickler)
     normalize = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
     if state["normalized"] != (normalize is not None):
         had = "with" if state["normalized"] else "without"
@@ -169,7 +177,7 @@ def load_checkpoint(
     if normalize is not None:
         vars(normalize).update(_read_statistics(folder.file("vecnormalize", step)))
 
-    model = state["algorithm"].load(folder.file("model", step), env, device=device)
+    model = state["algorithm"].load(folder.file("model", step), env, device=device, custom_objects=objects)
     is_of_the_run = "run" not in state or state["run"] in checkpoint_steps(model)  # Version 0.1.0 named no run.
     if not (is_of_the_run and model.num_timesteps == state["step"] == step):
         raise ValueError(f"The files of step {step} in {save_path} come from different checkpoints.")
