@@ -23,7 +23,7 @@ DEFAULTS = Namespace(factor=1.0)
 
 
 class Config:
-    factor = 1.0
+    factor: float = 1.0
 
 
 class Table(dict):
@@ -32,7 +32,7 @@ class Table(dict):
 
 def model_with(forward, **options):
     class Extractor(BaseFeaturesExtractor):
-        shared = 1.0
+        shared: float = 1.0
 
         def __init__(self, space):
             super().__init__(space, 5)

@@ -30,6 +30,7 @@ _STATEFUL_LAYERS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.RNNBase
 _IMPURE = {"breakpoint", "delattr", "eval", "exec", "getattr", "globals", "input", "open", "print", "setattr", "vars"}
 _CHANGES_STATE = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME"}
 _UNCALLED = {"init", "new", "post_init", "init_subclass", "repr", "str", "setattr", "delattr", "getstate", "setstate"}
+_UNCALLED |= {"annotate_func", "replace"}
 _CONSTANTS = (
     type(None),
     int,
