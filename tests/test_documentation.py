@@ -57,7 +57,7 @@ def run_example(tmp_path, monkeypatch, capsys):
         ("custom_target.py", 2000, "mean_target_q"),
         ("onnx_export.py", 500, "Wrote cartpole_dict.onnx. Its Q-values match"),
         ("connect_four.py", 1100, "% of 200 games"),
-        ("learn_from_logs.py", 500, "The agent scores"),
+        ("learn_from_logs.py", 1000, "The agent scores"),
     ],
 )
 def test_example(run_example, name, steps, expected):
@@ -99,6 +99,7 @@ def test_lunar_lander_study(run_example):
     assert set(runs.n_parameters) == {9 * 400 + 401 * 300 + 301 * 4}
 
 
+@pytest.mark.slow
 def test_space_invaders_study_on_colour_frames(run_example):
     small = "--algos dueling_ddqn --seeds 1 --n-timesteps 100 --eval-episodes 1 --n-evaluations 1"
     run_example("space_invaders_study.py", "--settings", "rgb", *small.split())
