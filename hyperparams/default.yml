@@ -88,7 +88,7 @@ minatar:
   callback: sb3_double_dueling.TargetQCallback
   n_envs: 32
   policy: CnnPolicy
-  n_timesteps: 5_000_000
+  n_timesteps: 3_000_000
   policy_kwargs: >-
     dict(features_extractor_class=SlimCNN, features_extractor_kwargs=dict(convolutions=[(16, 3, 1)], features_dim=128),
     optimizer_class=th.optim.AdamW, optimizer_kwargs=dict(eps=1.5e-4, weight_decay=0.1))
