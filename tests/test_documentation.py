@@ -19,6 +19,12 @@ from sb3_double_dueling.cli import main
 ROOT = Path(__file__).parent.parent
 OWN_ENV = ROOT / "docs" / "own-env.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: Each takes half a minute on an older CPU.
+SLOW = {"atari.md", "results.md", "compare-0"}
+
+
+def case(value, name):
+    return pytest.param(value, id=name, marks=[pytest.mark.slow] * (name in SLOW))
 
 
 def blocks(page, language):
@@ -89,6 +95,7 @@ def test_saliency_example(run_example):
     assert Path("saliency.png").stat().st_size > 5000
 
 
+@pytest.mark.slow
 def test_lunar_lander_study(run_example):
     run_example(
         "lunar_lander_study.py", *["--seeds", "1", "--intervals", "10", "--n-timesteps", "2000", "--eval-episodes", "1"]
@@ -112,7 +119,7 @@ def test_space_invaders_study_on_colour_frames(run_example):
     assert set(pd.read_csv("studies/space_invaders_rgb/runs.csv").status) == {"finished"}
 
 
-@pytest.mark.parametrize("name", samples("python"))
+@pytest.mark.parametrize("name", [case(name, name) for name in samples("python")])
 def test_sample_runs_without_an_error(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(samples("python")[name], {"__name__": "sample"})
@@ -135,7 +142,7 @@ gym.register("Maze-v0", lambda size: gym.make("FrozenLake-v1", desc=["S" + "F" *
 """
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [case(page, page.name) for page in PAGES if commands(page)])
 def test_commands_run_in_their_order_at_a_small_size(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")

@@ -62,7 +62,7 @@ def install(tmp_path, how):
     return python, source
 
 
-@pytest.mark.parametrize("how", [wheel, git_url])
+@pytest.mark.parametrize("how", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_the_zoo_command_trains_after_an_install(tmp_path, how):
     python, source = install(tmp_path, how)
     shutil.rmtree(source, ignore_errors=True)

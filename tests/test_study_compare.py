@@ -323,6 +323,7 @@ def job_for(env, algo="ddqn", eval_episodes=3, hyperparams=None, env_kwargs=None
     return build_experiments(find_envs(env, [], {}), options, {})[0].jobs[0]
 
 
+@pytest.mark.slow
 def test_atari_references_are_whole_unclipped_games():
     job = job_for("SpaceInvadersNoFrameskip-v4")
     with job.scratch_experiment() as (manager, model, _):
