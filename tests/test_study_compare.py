@@ -334,6 +334,20 @@ def test_atari_references_are_whole_unclipped_games():
     assert human_scale(job.spec) == {"random": 148.0, "human": 1668.7}
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:An evaluation episode")
+def test_constant_actions_are_chosen_on_the_start_of_a_game_and_scored_on_all_of_it(monkeypatch):
+    monkeypatch.setattr(scoring, "TRIAL_STEPS", 100)
+    job, steps = job_for("SpaceInvadersNoFrameskip-v4", eval_episodes=1), []
+    with job.scratch_experiment() as (manager, model, _):
+        scorer = scoring.Scorer(job, manager, model)
+        scorer.on_step = lambda: steps.append(1)
+        (random_game,), (constant_game,) = scorer.references().values()
+    assert constant_game["steps"] > 100
+    assert not constant_game["capped"]
+    assert len(steps) == random_game["steps"] + constant_game["steps"] + 6 * 2 * 100
+
+
 def test_a_baseline_plays_atari_at_four_frames_a_step():
     with job_for("ALE/Pong-v5", "dqn").scratch_experiment() as (_, model, _):
         model.env.reset()

@@ -4,6 +4,7 @@ import inspect
 import math
 import random
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from copy import deepcopy
@@ -41,6 +42,8 @@ CONSTANT_ACTION_EPISODES = 10
 STEP_CAP = 10_000
 # No episode is longer, whatever its env's limit. This is half an hour of Atari frames.
 LONGEST_EPISODE = 108_000
+# Constant actions are compared over this many steps of a game. Many of them stall it until its time limit.
+TRIAL_STEPS = 6000
 
 # Each use of a seed gets episodes of its own.
 _CURVE, _OVERESTIMATION, _FINAL, _CHOICE = range(1, 5)
@@ -95,7 +98,10 @@ class Scorer:
         if is_atari(self._job.spec):
             with self._envs(1, (_CHOICE,)) as envs:
                 names = envs[0].env_method("get_action_meanings")[0]
-            trials = [self._play(action, 2, (_CHOICE,), epsilon=0) for action in range(self._model.action_space.n)]
+            n_actions = self._model.action_space.n
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "An evaluation episode had not ended")
+                trials = [self._play(action, 2, (_CHOICE,), 0, TRIAL_STEPS) for action in range(n_actions)]
             best = int(np.argmax([sum(game["score"] for game in games) for games in trials]))
             n_episodes = min(CONSTANT_ACTION_EPISODES, self._job.eval_episodes)
             episodes[f"Always {names[best]}"] = self._test(best, n_episodes, epsilon=0)
@@ -110,9 +116,11 @@ class Scorer:
             for row in self._play(action, n_episodes, (_FINAL, seed), epsilon)
         ]
 
-    def _play(self, action: int | None, n_episodes: int, seed: Sequence[int], epsilon: float) -> list[dict]:
+    def _play(
+        self, action: int | None, n_episodes: int, seed: Sequence[int], epsilon: float, max_steps: int | None = None
+    ) -> list[dict]:
         """:param action: The one to repeat, or None for the model's"""
-        model, options = self._model, {"seed": seed, "max_steps": self.step_cap}
+        model, options = self._model, {"seed": seed, "max_steps": max_steps or self.step_cap}
         with self._envs(n_episodes, seed) as envs:
             if action is None and has_q_values(model):
                 options |= rules_of(model) | {"epsilon": epsilon}
