@@ -126,7 +126,8 @@ def _add_compare_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--conf-file",
         metavar="F",
-        help="a hyperparameter file, or shipped settings: default, plain (one-step), hour, nature (Atari), nair, bai",
+        help="a hyperparameter file, or shipped settings: default, plain (one-step), nair, "
+        "and for Atari hour, hour52, nature, bai",
     )
     add("--hyperparams", **pairs, help="changes to the settings, such as gamma:0.98")
     add("--env-kwargs", **pairs, help="arguments for the env")
